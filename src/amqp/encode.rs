@@ -1,0 +1,158 @@
+//! A row's fields as AMQP properties. Whatever the broker would close a channel or the connection
+//! over, and that can be seen from here, is refused here.
+
+use lapin::{
+    BasicProperties,
+    protocol::basic::gen_properties,
+    types::{AMQPValue, FieldTable, ShortString},
+};
+use serde_json::{Value, json};
+
+use super::headers;
+use crate::{
+    config::{self, CloudEvents},
+    message::{Message, Row, RowId, SECOND},
+};
+
+pub const DEFAULT_FRAME_MAX: usize = 131_072;
+/// `app_id` names the row inside a returned message. No column sets it, so no row can forge it.
+const APP_ID_PREFIX: &str = "outbox-relay:";
+const PERSISTENT: u8 = 2;
+const MAX_TTL_MS: i64 = 315_360_000_000;
+/// The frame's own 8 bytes, then the class, the weight and the body's size.
+const HEADER_FRAME_OVERHEAD: usize = 20;
+
+pub struct Envelope {
+    pub(super) exchange: ShortString,
+    pub(super) routing_key: ShortString,
+    pub(super) mandatory: bool,
+    pub(super) properties: BasicProperties,
+}
+
+/// The error names the field at fault.
+pub fn encode(row: &Row, broker: &config::Broker, frame_max: usize) -> Result<Envelope, String> {
+    let message = &row.message;
+    let default_type = if message.body_is_json { "application/json" } else { "application/octet-stream" };
+    let mut properties = BasicProperties::default()
+        .with_delivery_mode(PERSISTENT)
+        .with_app_id(format!("{APP_ID_PREFIX}{}", row.id).into())
+        .with_message_id(short("message_id", &message.message_id)?)
+        .with_content_type(short("content_type", message.content_type.as_deref().unwrap_or(default_type))?);
+
+    type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
+    let texts: [(&str, &Option<String>, Setter); 4] = [
+        ("content_encoding", &message.content_encoding, BasicProperties::with_content_encoding),
+        ("message_type", &message.message_type, BasicProperties::with_type),
+        ("correlation_id", &message.correlation_id, BasicProperties::with_correlation_id),
+        ("reply_to", &message.reply_to, BasicProperties::with_reply_to),
+    ];
+    for (field, text, set) in texts {
+        if let Some(text) = text {
+            properties = set(properties, short(field, text)?);
+        }
+    }
+    if message.reply_to.as_deref() == Some("amq.rabbitmq.reply-to") {
+        return Err("reply_to: direct reply-to works only on the consumer's own channel; name a queue".into());
+    }
+    if let Some(priority) = message.priority {
+        let valid = u8::try_from(priority).map_err(|_| format!("priority: {priority} is not from 0 to 255"))?;
+        properties = properties.with_priority(valid);
+    }
+    if let Some(ttl_ms) = message.ttl_ms {
+        if !(0..=MAX_TTL_MS).contains(&ttl_ms) {
+            return Err(format!("ttl_ms: {ttl_ms} is not from 0 to {MAX_TTL_MS} (ten years)"));
+        }
+        properties = properties.with_expiration(ttl_ms.to_string().into());
+    }
+    if let Some(seconds) = created_at(message).and_then(|time| u64::try_from(time.as_second()).ok()) {
+        properties = properties.with_timestamp(seconds);
+    }
+    if let Some(headers) = headers(message, broker.cloudevents.as_ref())? {
+        properties = properties.with_headers(headers);
+        check_fits_frame(&properties, frame_max)?;
+    }
+    Ok(Envelope {
+        exchange: short("exchange", &message.exchange)?,
+        routing_key: short("routing_key", &message.routing_key)?,
+        mandatory: !broker.non_mandatory_exchanges.contains(&message.exchange),
+        properties,
+    })
+}
+
+pub(super) fn row_id_in(properties: &BasicProperties) -> Option<RowId> {
+    properties.app_id().as_ref()?.as_str().strip_prefix(APP_ID_PREFIX)?.parse().ok()
+}
+
+impl Envelope {
+    /// Everything but the body, for people to read.
+    pub fn to_json(&self) -> Value {
+        let properties = &self.properties;
+        let mut json = json!({
+            "exchange": self.exchange,
+            "routing_key": self.routing_key,
+            "mandatory": self.mandatory,
+            "message_id": properties.message_id(),
+            "app_id": properties.app_id(),
+            "content_type": properties.content_type(),
+            "content_encoding": properties.content_encoding(),
+            "type": properties.kind(),
+            "correlation_id": properties.correlation_id(),
+            "reply_to": properties.reply_to(),
+            "priority": properties.priority(),
+            "expiration": properties.expiration(),
+            "timestamp": properties.timestamp(),
+            "headers": properties.headers().as_ref().map(headers::to_json),
+        });
+        if let Value::Object(fields) = &mut json {
+            fields.retain(|_, value| !value.is_null());
+        }
+        json
+    }
+}
+
+fn short(field: &str, text: &str) -> Result<ShortString, String> {
+    ShortString::try_new(text).map_err(|_| format!("{field}: {} bytes, and AMQP allows 255", text.len()))
+}
+
+fn created_at(message: &Message) -> Option<jiff::Timestamp> {
+    let micros = message.created_at?;
+    jiff::Timestamp::new(micros / SECOND, (micros % SECOND * 1_000) as i32).ok()
+}
+
+fn headers(message: &Message, cloudevents: Option<&CloudEvents>) -> Result<Option<FieldTable>, String> {
+    let parsed = message.headers.as_deref().map_or(Ok(None), headers::from_json);
+    let mut headers = parsed.map_err(|problem| format!("headers: {problem}"))?;
+    for name in ["CC", "BCC"] {
+        let value = headers.as_ref().and_then(|headers| headers.inner().get(name));
+        if value.is_some_and(|value| value.as_array().is_none()) {
+            return Err(format!("headers: {name} must be an array of routing keys"));
+        }
+    }
+    if let Some(cloudevents) = cloudevents {
+        let headers = headers.get_or_insert_default();
+        let attributes = [
+            ("specversion", Some("1.0".to_owned())),
+            ("id", Some(message.message_id.clone())),
+            ("source", Some(cloudevents.source.clone())),
+            ("type", Some(message.message_type.clone().unwrap_or_else(|| message.routing_key.clone()))),
+            ("time", created_at(message).map(|time| time.to_string())),
+        ];
+        for (attribute, value) in attributes {
+            let name = short("cloudevents.prefix", &format!("{}{attribute}", cloudevents.prefix))?;
+            if let Some(value) = value.filter(|_| !headers.contains_key(name.as_str())) {
+                headers.insert(name, AMQPValue::LongString(value.into()));
+            }
+        }
+    }
+    Ok(headers)
+}
+
+/// Properties cannot be split across frames, and one that is too large fails the connection.
+fn check_fits_frame(properties: &BasicProperties, frame_max: usize) -> Result<(), String> {
+    let encoded = gen_properties(properties)(Vec::new().into()).map_err(|_| "headers: cannot be encoded as AMQP")?;
+    let bytes = encoded.write.len() + HEADER_FRAME_OVERHEAD;
+    if bytes > frame_max {
+        return Err(format!("headers: with the properties they take {bytes} bytes, and frame_max is {frame_max}"));
+    }
+    Ok(())
+}

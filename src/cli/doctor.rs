@@ -1,0 +1,310 @@
+//! Looks and publishes nothing.
+
+use std::{process::ExitCode, sync::Arc};
+
+use anyhow::Result;
+use serde::Serialize;
+use serde_json::json;
+use tokio::time::timeout;
+
+use super::output::{self, Format, print, printable};
+use crate::{
+    amqp::{Connection, exchange_exists},
+    config::{Settings, SettingsError},
+    message::Reason,
+    postgres::{Health, Session, Store, Wakeups, health, missing_steps, probe_wakeups},
+};
+
+const OLD_TRANSACTION_SECONDS: f64 = 600.0;
+const BLOAT_TUPLES: i64 = 500_000;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Level {
+    Ok,
+    Warning,
+    Fault,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    check: &'static str,
+    level: Level,
+    finding: String,
+    cure: Option<String>,
+}
+
+#[derive(Default)]
+struct Findings(Vec<Finding>);
+
+impl Findings {
+    fn ok(&mut self, check: &'static str, finding: impl Into<String>) {
+        self.0.push(Finding { check, level: Level::Ok, finding: finding.into(), cure: None });
+    }
+
+    fn add(&mut self, level: Level, check: &'static str, finding: impl Into<String>, cure: impl Into<String>) {
+        self.0.push(Finding { check, level, finding: finding.into(), cure: Some(cure.into()) });
+    }
+
+    /// Records an error as a fault.
+    fn passed<T>(&mut self, check: &'static str, result: Result<T>, cure: &str) -> Option<T> {
+        result.map_err(|error| self.add(Level::Fault, check, format!("{error:#}"), cure)).ok()
+    }
+}
+
+pub async fn execute(settings: Result<Arc<Settings>, SettingsError>, format: Format) -> Result<ExitCode> {
+    let mut findings = Findings::default();
+    match &settings {
+        Ok(settings) => {
+            findings.ok("settings", "valid");
+            let exchanges = check_database(&mut findings, settings).await.unwrap_or_default();
+            check_broker(&mut findings, settings, &exchanges).await;
+        }
+        Err(SettingsError(problems)) => {
+            problems
+                .iter()
+                .for_each(|problem| findings.add(Level::Fault, "settings", problem, "see docs/configuration.md"));
+        }
+    }
+
+    let faults = findings.0.iter().filter(|finding| finding.level == Level::Fault).count();
+    if format.json {
+        output::print_json(&json!({ "ok": faults == 0, "checks": findings.0 }))?;
+    } else {
+        for Finding { check, level, finding, cure } in &findings.0 {
+            let level = ["ok", "warn", "FAULT"][*level as usize];
+            print(format!("{level:<6}{check:<14}{}", printable(finding)))?;
+            cure.iter().try_for_each(|cure| print(format!("{:20}cure: {}", "", printable(cure))))?;
+        }
+        print(if faults == 0 { "\nNo fault found.".into() } else { format!("\nFaults found: {faults}.") })?;
+    }
+    Ok(ExitCode::from(if settings.is_err() { 2 } else { u8::from(faults > 0) }))
+}
+
+/// Returns the exchanges that pending rows name.
+async fn check_database(findings: &mut Findings, settings: &Arc<Settings>) -> Option<Vec<String>> {
+    let health = health(&mut Session::new(&settings.database), settings).await;
+    let health =
+        findings.passed("database", health, "check database.url, and that the server is up and lets this role in")?;
+    if !check_access(findings, &health) {
+        return None;
+    }
+    let cure = "run `outbox-relay migrate`, or correct the setting that is named";
+    let mut store = findings.passed("schema", Store::open(settings.clone()).await, cure)?;
+    findings.ok("schema", format!("up to date; relaying {}", store.shape().full_name));
+
+    let shape = store.shape().clone();
+    let steps = findings.passed("indexes", missing_steps(store.session(), settings, &shape).await, cure)?;
+    let missing: Vec<_> = steps.iter().filter(|step| !step.is_transaction).collect();
+    for step in &missing {
+        let by_hand = || step.statements.join("; ");
+        let cure = if shape.table.is_adopted { "run `outbox-relay migrate --alter-table`".into() } else { by_hand() };
+        findings.add(
+            Level::Fault,
+            "indexes",
+            format!("an index is missing or invalid: the one to {}", step.purpose),
+            cure,
+        );
+    }
+    if shape.table.column("ordering_key").is_some() && !shape.key_is_indexable() {
+        let finding =
+            "the ordering key is an expression that cannot be indexed safely, so a held or busy key is slow to resume";
+        findings.add(
+            Level::Warning,
+            "indexes",
+            finding,
+            "map ordering_key to a column, or to a path into a jsonb column",
+        );
+    } else if missing.is_empty() {
+        findings.ok("indexes", "all present");
+    }
+
+    check_wakeups(findings, settings).await;
+    check_table(findings, settings, &health);
+    check_rows(findings, &mut store).await;
+    findings.passed("rows", store.pending_exchanges().await, "mend the cause that is named")
+}
+
+/// Returns whether the table can be looked at.
+fn check_access(findings: &mut Findings, health: &Health) -> bool {
+    let tls = if health.uses_tls { "with TLS" } else { "without TLS" };
+    let server = format!("PostgreSQL {} as {}, {tls}", health.version_name, health.role);
+    match health {
+        Health { is_standby: true, .. } => {
+            findings.add(
+                Level::Fault,
+                "database",
+                format!("{server}: a read-only standby"),
+                "point database.url at the primary",
+            );
+        }
+        Health { version: ..140_000, .. } => {
+            findings.add(Level::Fault, "database", server, "upgrade to PostgreSQL 14 or later")
+        }
+        _ => findings.ok("database", server),
+    }
+    match health.missing_grants.as_slice() {
+        [] => findings.ok("grants", "enough to relay"),
+        grants => findings.add(Level::Fault, "grants", format!("{} lacks privileges", health.role), grants.join(" ")),
+    }
+    if health.hides_rows {
+        let cure = format!("ALTER ROLE {} BYPASSRLS;", health.role);
+        findings.add(
+            Level::Fault,
+            "row security",
+            "a policy can hide rows from the relay, so it refuses to read",
+            cure,
+        );
+    } else {
+        findings.ok("row security", "hides nothing");
+    }
+    findings.0.iter().all(|finding| finding.level != Level::Fault)
+}
+
+async fn check_wakeups(findings: &mut Findings, settings: &Settings) {
+    let Some(wakeups) = findings.passed("wake-up", probe_wakeups(settings).await, "check the database's log") else {
+        return;
+    };
+    let cure = match wakeups {
+        Wakeups::Working => return findings.ok("wake-up", "commits wake the relay, and no pooler is in the way"),
+        Wakeups::Pooled => "for the lowest latency, connect the relay to Postgres directly or in session mode",
+        Wakeups::NoTrigger => "for the lowest latency, run `outbox-relay migrate --alter-table`",
+        Wakeups::PreparedTransactions => "none is needed; lower relay.poll_interval for lower latency",
+    };
+    findings.add(Level::Warning, "wake-up", wakeups.explanation(), cure);
+}
+
+fn check_table(findings: &mut Findings, settings: &Settings, health: &Health) {
+    match health.oldest_transaction_seconds.filter(|&age| age > OLD_TRANSACTION_SECONDS) {
+        Some(age) => {
+            let finding = format!("one has been open for {}, and vacuum must wait for it", output::age(age));
+            findings.add(
+                Level::Warning,
+                "transactions",
+                finding,
+                "find it in pg_stat_activity by xact_start, and end it",
+            );
+        }
+        None => findings.ok("transactions", "none that this role can see is old"),
+    }
+    let tuples = format!("{} dead tuples to {} rows", health.dead_tuples, health.live_rows);
+    if health.dead_tuples > BLOAT_TUPLES.max(health.live_rows) {
+        findings.add(
+            Level::Warning,
+            "bloat",
+            tuples,
+            format!("VACUUM {}; and check that autovacuum runs", settings.table.name),
+        );
+    } else {
+        findings.ok("bloat", tuples);
+    }
+    if health.sequence_cache > 1 {
+        let finding = "the position's sequence gives each session a block of numbers, so they are not in order";
+        findings.add(Level::Fault, "order", finding, "ALTER SEQUENCE ... CACHE 1;");
+    }
+    // A relay that marks by deleting leaves the same statistics, but only once it has run.
+    let is_emptied_by_others =
+        health.deleted_rows > 0 && health.updated_rows == 0 && health.live_rows <= health.deleted_rows / 100;
+    if settings.table.is_adopted && is_emptied_by_others {
+        let finding = "nearly every row was deleted and none updated; unless a relay did that, the producer deletes \
+                       in the transaction that inserts, and no poller can see those rows";
+        findings.add(
+            Level::Warning,
+            "producer",
+            finding,
+            "turn the producer's delete off; see docs/existing-tables.md",
+        );
+    }
+}
+
+async fn check_rows(findings: &mut Findings, store: &mut Store) {
+    let looked = async { Ok((store.survey(5_000).await?, store.roster().await?)) }.await;
+    let Some((survey, roster)) = findings.passed("rows", looked, "mend the cause that is named") else { return };
+    match roster.iter().filter(|replica| replica.slots != 0 && replica.ready).count() {
+        0 => findings.add(
+            Level::Warning,
+            "replicas",
+            "no relay is publishing",
+            "start `outbox-relay run`, or read its log",
+        ),
+        active => findings.ok("replicas", format!("{active} publishing, {} standing by", roster.len() - active)),
+    }
+    if survey.failures.is_empty() {
+        findings.ok("rows", "none is retrying or dead");
+    }
+    for group in &survey.failures {
+        let finding = format!(
+            "{}: {} retrying and {} dead, for exchange {:?} with routing key {:?}",
+            group.reason, group.retrying, group.dead, group.exchange, group.routing_key
+        );
+        let cure = Reason::named(&group.reason).map_or("see `outbox-relay failed list`", Reason::cure);
+        findings.add(Level::Fault, "rows", finding, format!("{cure}; then: {}", group.retry_command()));
+    }
+}
+
+async fn check_broker(findings: &mut Findings, settings: &Settings, exchanges: &[String]) {
+    let broker = &settings.broker;
+    let urls = broker.endpoint.urls().unwrap_or_default();
+    let mut connections = Vec::new();
+    for (turn, url) in urls.iter().enumerate() {
+        let opened = Connection::open(broker, "doctor", turn).await;
+        if let Some(connection) =
+            findings.passed("broker", opened, "check broker.url, and that the node is up and has this user and vhost")
+        {
+            findings.ok(
+                "broker",
+                format!("{}, {} TLS", connection.address, if url.scheme() == "amqps" { "with" } else { "without" }),
+            );
+            connections.push(connection);
+        }
+    }
+    if let Some(connection) = connections.first_mut() {
+        let checks = async {
+            check_exchanges(findings, settings, connection, exchanges).await;
+            connection.alarm().await
+        };
+        match timeout(broker.timeout, checks).await {
+            Ok(Ok(None)) => findings.ok("alarms", "the broker is not blocking publishers"),
+            Ok(Ok(Some(reason))) => {
+                let finding = format!("the broker is blocking publishers: {reason}");
+                findings.add(
+                    Level::Fault,
+                    "alarms",
+                    finding,
+                    "free memory or disk on the broker; the relay then goes on by itself",
+                );
+            }
+            Ok(Err(error)) => drop(findings.passed::<()>("alarms", Err(error), "check the broker's log")),
+            Err(_) => findings.add(Level::Fault, "broker", "it stopped answering", "check the broker's log"),
+        }
+    }
+    for connection in connections {
+        connection.close().await;
+    }
+}
+
+async fn check_exchanges(findings: &mut Findings, settings: &Settings, connection: &Connection, exchanges: &[String]) {
+    let before = findings.0.len();
+    let is_ours = |name: &&String| settings.broker.topology.exchanges.iter().any(|exchange| exchange.name == **name);
+    for name in exchanges.iter().filter(|name| !is_ours(name)) {
+        match exchange_exists(connection, name).await {
+            Ok(true) => {}
+            Ok(false) => {
+                let cure = "declare it, or correct the rows with `outbox-relay failed retry --set-exchange`";
+                findings.add(
+                    Level::Fault,
+                    "exchanges",
+                    format!("unpublished rows name {name:?}, which does not exist"),
+                    cure,
+                );
+            }
+            Err(error) => {
+                let finding = format!("cannot tell whether {name:?} exists: {error}");
+                findings.add(Level::Warning, "exchanges", finding, "look it up with an account that may configure it");
+            }
+        }
+    }
+    if findings.0.len() == before {
+        findings.ok("exchanges", "no unpublished row names a missing one");
+    }
+}

@@ -1,0 +1,219 @@
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use clap::builder::PossibleValuesParser;
+use serde_json::json;
+
+use super::output::{self, Format, print, printable, shortened, table};
+use crate::{
+    config::{Settings, SettingsError},
+    message::{Reason, RowId},
+    pipeline::BEFORE_ALL,
+    postgres::{Correction, FailedFilter, RowReport, Store},
+};
+
+const BATCH_ROWS: usize = 1000;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List retrying and dead rows, oldest first
+    List {
+        #[command(flatten)]
+        choice: Choice,
+        /// The most rows to list
+        #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u16).range(1..=10_000))]
+        limit: u16,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Show all that is known of one row's failure
+    Show {
+        /// The row's id
+        id: RowId,
+        /// Also print the row itself, with its payload and headers
+        #[arg(long)]
+        payload: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Try rows again now, with all their attempts ahead of them
+    #[command(after_help = "Example: outbox-relay failed retry --exchange biling --set-exchange billing")]
+    Retry {
+        #[command(flatten)]
+        change: Change,
+        /// Send the rows to this exchange instead
+        #[arg(long, value_name = "NAME")]
+        set_exchange: Option<String>,
+        /// Send the rows with this routing key instead
+        #[arg(long, value_name = "KEY")]
+        set_routing_key: Option<String>,
+    },
+    /// Give up on rows for good, which releases their keys; a copy is kept in the table `discarded`
+    Discard {
+        #[command(flatten)]
+        change: Change,
+        /// Do not ask first
+        #[arg(long, short)]
+        yes: bool,
+    },
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Which rows")]
+pub struct Choice {
+    /// Row ids
+    #[arg(value_name = "ID")]
+    ids: Vec<RowId>,
+    /// Row ids, as an option
+    #[arg(long, value_name = "ID", value_delimiter = ',')]
+    id: Vec<RowId>,
+    /// Rows with this ordering key
+    #[arg(long)]
+    key: Option<String>,
+    /// Rows for this exchange
+    #[arg(long, value_name = "NAME")]
+    exchange: Option<String>,
+    /// Rows with this routing key
+    #[arg(long, value_name = "KEY")]
+    routing_key: Option<String>,
+    /// Rows that last failed for this reason
+    #[arg(long, value_parser = PossibleValuesParser::new(Reason::ALL.map(Reason::name)))]
+    reason: Option<String>,
+    /// Rows in this state
+    #[arg(long, value_parser = ["retrying", "dead"])]
+    state: Option<String>,
+    /// Every retrying and dead row
+    #[arg(long, conflicts_with_all = ["ids", "id", "key", "exchange", "routing_key", "reason", "state"])]
+    all: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Change {
+    /// Say how many rows would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    choice: Choice,
+}
+
+impl Choice {
+    fn filter(&self) -> FailedFilter {
+        FailedFilter {
+            ids: Some([&self.ids[..], &self.id].concat()).filter(|ids| !ids.is_empty()),
+            key: self.key.clone(),
+            exchange: self.exchange.clone(),
+            routing_key: self.routing_key.clone(),
+            reason: self.reason.as_deref().and_then(Reason::named),
+            is_dead: self.state.as_ref().map(|state| state == "dead"),
+        }
+    }
+}
+
+pub async fn execute(settings: Arc<Settings>, command: Command) -> Result<()> {
+    let mut store = Store::open(settings).await?;
+    match command {
+        Command::List { choice, limit, format } => list(&mut store, &choice.filter(), limit.into(), format).await,
+        Command::Show { id, payload, format } => show(&mut store, id, payload, format).await,
+        Command::Retry { change, set_exchange, set_routing_key } => {
+            let ids = chosen(&mut store, &change.choice).await?;
+            let correction = Correction { exchange: set_exchange, routing_key: set_routing_key };
+            apply(&mut store, &change, &ids, "retried", async |store, batch| store.retry(batch, &correction).await)
+                .await
+        }
+        Command::Discard { change, yes } => {
+            let ids = chosen(&mut store, &change.choice).await?;
+            if !(yes || change.dry_run || ids.is_empty()) {
+                let rows = output::rows(ids.len() as u64);
+                output::confirm(&format!(
+                    "Discard {rows}, never to be sent, and let the later rows of their keys go?"
+                ))?;
+            }
+            apply(&mut store, &change, &ids, "discarded", async |store, batch| store.discard(batch).await).await
+        }
+    }
+}
+
+async fn list(store: &mut Store, filter: &FailedFilter, limit: usize, format: Format) -> Result<()> {
+    let ids = store.select_failed(filter, BEFORE_ALL, limit + 1).await?;
+    let rows = store.describe_rows(&ids[..ids.len().min(limit)]).await?;
+    let line = |row: &RowReport| {
+        let [key, exchange, routing_key, reason] = [&row.ordering_key, &row.exchange, &row.routing_key, &row.reason]
+            .map(|text| shortened(text.as_deref(), 30));
+        let error = shortened(row.last_error.as_deref(), 70);
+        [row.id.to_string(), row.state.clone(), row.attempts.to_string(), key, exchange, routing_key, reason, error]
+    };
+    match format.json {
+        true => output::print_json(&json!(rows))?,
+        false if rows.is_empty() => print("No such row is retrying or dead.")?,
+        false => print(table(
+            ["ID", "STATE", "ATTEMPTS", "KEY", "EXCHANGE", "ROUTING KEY", "REASON", "ERROR"],
+            rows.iter().map(line),
+        ))?,
+    }
+    if ids.len() > limit {
+        eprintln!("These are the first {limit}; --limit shows more.");
+    }
+    Ok(())
+}
+
+async fn show(store: &mut Store, id: RowId, with_payload: bool, format: Format) -> Result<()> {
+    let row = store.describe_rows(&[id]).await?.pop().filter(|row| row.reason.is_some());
+    let row = row.with_context(|| format!("row {id} is not retrying or dead"))?;
+    let mut report = json!(row);
+    report["cure"] = json!(row.reason.as_deref().and_then(Reason::named).map(Reason::cure));
+    if with_payload {
+        report["row"] = store.row_contents(id).await?.into();
+    }
+    if format.json {
+        return output::print_json(&report);
+    }
+    for (name, value) in report.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+        print(format!("{name:<17}{}", printable(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))))?;
+    }
+    Ok(())
+}
+
+/// The ids are fixed before anything is asked or changed, so rows that fail meanwhile are safe.
+async fn chosen(store: &mut Store, choice: &Choice) -> Result<Vec<RowId>> {
+    let filter = choice.filter();
+    if filter == FailedFilter::default() && !choice.all {
+        bail!(SettingsError(vec![
+            "choose rows by id, --key, --exchange, --routing-key, --reason or --state, or pass --all".into()
+        ]));
+    }
+    let mut ids: Vec<RowId> = Vec::new();
+    loop {
+        let batch = store.select_failed(&filter, ids.last().copied().unwrap_or(BEFORE_ALL), 10 * BATCH_ROWS).await?;
+        if batch.is_empty() {
+            break;
+        }
+        ids.extend(batch);
+    }
+    if let Some(missing) = filter.ids.iter().flatten().find(|id| ids.binary_search(id).is_err()) {
+        bail!("row {missing} is not retrying or dead, or does not pass the other filters; nothing was changed");
+    }
+    Ok(ids)
+}
+
+async fn apply(
+    store: &mut Store,
+    change: &Change,
+    ids: &[RowId],
+    done: &str,
+    mut action: impl AsyncFnMut(&mut Store, &[RowId]) -> Result<u64>,
+) -> Result<()> {
+    if change.dry_run || ids.is_empty() {
+        return output::report_change(change.format, change.dry_run, done, ids.len() as u64);
+    }
+    let (progress, mut changed) = (output::progress(ids.len() as u64), 0);
+    for batch in ids.chunks(BATCH_ROWS) {
+        changed +=
+            action(store, batch).await.with_context(|| format!("stopped with {} {done}", output::rows(changed)))?;
+        progress.inc(batch.len() as u64);
+    }
+    progress.finish_and_clear();
+    store.announce_change().await?;
+    output::report_change(change.format, false, done, changed)
+}

@@ -1,0 +1,106 @@
+//! The command line: a file for each subcommand.
+
+mod doctor;
+mod failed;
+mod healthcheck;
+mod init;
+mod migrate;
+mod output;
+mod replay;
+mod run;
+mod status;
+
+use std::{
+    io::{ErrorKind, Write},
+    path::PathBuf,
+    process::ExitCode,
+    sync::Arc,
+};
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::{
+    config::{Needs, Settings, SettingsError},
+    telemetry::logs,
+};
+
+const AFTER_HELP: &str = "\
+DATABASE_URL and AMQP_URL are enough to run. Any setting can also be given as OUTBOX__SECTION__KEY.
+Exit codes: 0 done, 1 failed, 2 bad usage or settings.";
+
+/// Moves rows from a Postgres outbox table to RabbitMQ, in order and without loss.
+#[derive(Parser)]
+#[command(name = "outbox-relay", version, after_help = AFTER_HELP)]
+struct Cli {
+    /// The TOML settings file
+    #[arg(long, global = true, env = "OUTBOX_CONFIG", value_name = "PATH", help_heading = "Settings")]
+    config: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Relay rows until stopped
+    Run(run::Arguments),
+    /// Create or upgrade the relay's schema
+    Migrate(migrate::Arguments),
+    /// Show the counts by state, the replicas, and what holds the worst keys
+    Status(output::Format),
+    /// Check the whole set-up and say how to mend each fault
+    Doctor(output::Format),
+    /// List, show, retry or discard the rows that are retrying or dead
+    #[command(subcommand)]
+    Failed(failed::Command),
+    /// Send published rows again
+    Replay(replay::Arguments),
+    /// Write a settings file for an outbox table that already exists
+    Init(init::Arguments),
+    /// Probe a running relay, for images with no shell
+    Healthcheck(healthcheck::Arguments),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("the runtime starts");
+    let result = tokio::task::LocalSet::new().block_on(&runtime, execute(cli));
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result.unwrap_or_else(|error| {
+        if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        let lines: Vec<_> = format!("{error:#}").lines().map(output::printable).collect();
+        eprintln!("error: {}", lines.join("\n"));
+        ExitCode::from(if error.is::<SettingsError>() { 2 } else { 1 })
+    })
+}
+
+async fn execute(cli: Cli) -> Result<ExitCode> {
+    let load = |needs| -> Result<Arc<Settings>, SettingsError> {
+        let variables =
+            std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        let settings = Settings::load(cli.config.as_deref(), variables.collect(), needs)?;
+        logs::init(&settings.log);
+        Ok(Arc::new(settings))
+    };
+    match cli.command {
+        Command::Run(arguments) => run::execute(load(arguments.needs())?, arguments).await?,
+        Command::Migrate(arguments) => migrate::execute(&*load(arguments.needs())?, arguments).await?,
+        Command::Status(format) => status::execute(load(Needs::Database)?, format).await?,
+        Command::Doctor(format) => return doctor::execute(load(Needs::Both), format).await,
+        Command::Failed(command) => failed::execute(load(Needs::Database)?, command).await?,
+        Command::Replay(arguments) => replay::execute(load(Needs::Database)?, arguments).await?,
+        Command::Init(arguments) => init::execute(&*load(Needs::Database)?, arguments).await?,
+        Command::Healthcheck(arguments) => healthcheck::execute(&*load(Needs::Nothing)?, arguments).await?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "outbox-relay", &mut script);
+            std::io::stdout().write_all(&script)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,108 @@
+//! Tables, progress bars and questions. Text from rows is never sent to a terminal as it is.
+
+use std::{
+    fmt::Display,
+    io::{IsTerminal, Write},
+    time::Duration,
+};
+
+use anyhow::{Result, bail};
+use comfy_table::{Table, presets};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::Value;
+
+use crate::config::SettingsError;
+
+#[derive(Clone, Copy, clap::Args)]
+pub struct Format {
+    /// Print JSON, for scripts
+    #[arg(long)]
+    pub json: bool,
+}
+
+/// Unlike `println!`, this does not panic when the reader has gone.
+pub fn print(text: impl Display) -> Result<()> {
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+pub fn print_json(value: &Value) -> Result<()> {
+    // serde_json escapes the ASCII controls only.
+    let escape = |letter: char| match letter {
+        _ if !letter.is_ascii() && is_unsafe(letter) => format!("\\u{:04x}", letter as u32),
+        _ => letter.to_string(),
+    };
+    print(format!("{value:#}").chars().map(escape).collect::<String>())
+}
+
+pub fn printable(text: &str) -> String {
+    text.chars()
+        .map(|letter| if is_unsafe(letter) { letter.escape_default().to_string() } else { letter.to_string() })
+        .collect()
+}
+
+/// Controls, and the marks that reverse the direction of text.
+fn is_unsafe(letter: char) -> bool {
+    letter.is_control() || matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+pub fn table<const COLUMNS: usize>(
+    header: [&str; COLUMNS],
+    rows: impl IntoIterator<Item = [String; COLUMNS]>,
+) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
+/// For a table's cell.
+pub fn shortened(text: Option<&str>, letters: usize) -> String {
+    match text {
+        None => "-".into(),
+        Some("") => "\"\"".into(),
+        Some(text) if text.chars().count() > letters => text.chars().take(letters - 1).chain(['…']).collect(),
+        Some(text) => text.into(),
+    }
+}
+
+pub fn age(seconds: f64) -> String {
+    let whole = humantime::format_duration(Duration::from_secs(seconds as u64)).to_string();
+    if seconds < 1.0 {
+        format!("{:.0}ms", seconds * 1e3)
+    } else {
+        whole.split(' ').take(2).collect::<Vec<_>>().join(" ")
+    }
+}
+
+pub fn rows(count: u64) -> String {
+    format!("{count} {}", if count == 1 { "row" } else { "rows" })
+}
+
+/// Drawn on standard error, and only if that is a terminal.
+pub fn progress(length: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{bar:40} {percent}% {msg}").expect("the template is valid");
+    ProgressBar::new(length).with_style(style)
+}
+
+pub fn confirm(question: &str) -> Result<()> {
+    if !std::io::stdin().is_terminal() {
+        bail!(SettingsError(vec![format!("{question} There is no terminal to ask on; pass --yes.")]));
+    }
+    eprint!("{question} [y/N] ");
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer)?;
+    if !["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
+        bail!("nothing was changed");
+    }
+    Ok(())
+}
+
+/// Says how many rows a command changed, or would have.
+pub fn report_change(format: Format, dry_run: bool, done: &str, count: u64) -> Result<()> {
+    match (format.json, dry_run) {
+        (true, _) => print_json(&serde_json::json!({ done: count, "dry_run": dry_run })),
+        (false, true) => print(format!("{} would be {done}; nothing was changed", rows(count))),
+        (false, false) => print(format!("{} {done}", rows(count))),
+    }
+}

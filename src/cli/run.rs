@@ -1,0 +1,101 @@
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::output;
+use crate::{
+    amqp::{DEFAULT_FRAME_MAX, encode},
+    config::{Needs, Settings},
+    http,
+    message::{Row, RowId, clipped},
+    pipeline::{BEFORE_ALL, Read, Reply, Span, Standing, share::Slots},
+    postgres::Store,
+    relay::{self, Ending},
+    telemetry::Telemetry,
+};
+
+const PREVIEW_BODY_BYTES: usize = 2048;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Exit once nothing is due: with 0, or with 1 if rows are retrying or dead
+    #[arg(long)]
+    until_empty: bool,
+    /// Stay up and keep looking if the schema or the table is not ready, as a sidecar should
+    #[arg(long)]
+    wait_for_schema: bool,
+    /// Print the first messages as they would be sent, payloads included, and change nothing
+    #[arg(long, conflicts_with_all = ["until_empty", "wait_for_schema"])]
+    dry_run: bool,
+    /// How many rows --dry-run looks at
+    #[arg(long, default_value_t = 5, requires = "dry_run", value_parser = clap::value_parser!(u16).range(1..=1000))]
+    limit: u16,
+}
+
+impl Arguments {
+    pub fn needs(&self) -> Needs {
+        if self.dry_run { Needs::Database } else { Needs::Both }
+    }
+}
+
+pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()> {
+    if arguments.dry_run {
+        return preview(settings, arguments.limit.into()).await;
+    }
+    let telemetry = Arc::new(Telemetry::new(settings.relay.max_unconfirmed));
+    let name = &settings.relay.name;
+    // A one-off run often stands beside the daemon, which has the port.
+    let address = (!arguments.until_empty).then(|| http::serve(settings.http_listen, name.clone(), telemetry.clone()));
+    let http = address.transpose()?.map(|address| format!("http://{address}"));
+    tracing::info!(
+        version = env!("CARGO_PKG_VERSION"),
+        name,
+        table = settings.table.name.replace('"', ""),
+        http,
+        "starting"
+    );
+
+    let options = relay::Options { until_empty: arguments.until_empty, wait_for_schema: arguments.wait_for_schema };
+    if let Ending::Emptied = relay::run(settings.clone(), options, telemetry).await? {
+        let counts = Store::open(settings).await?.survey(5_000).await?.counts;
+        let failed = counts.retrying + counts.dead;
+        ensure!(failed == 0, "{} failed; see `outbox-relay failed list`", output::rows(failed));
+    }
+    Ok(())
+}
+
+async fn preview(settings: Arc<Settings>, limit: usize) -> Result<()> {
+    let spans = vec![Span { low: BEFORE_ALL, high: RowId::MAX }];
+    let max_bytes = settings.relay.max_unconfirmed_bytes;
+    let scan = Read::Scan { spans, limit, passed_keys: Vec::new(), slots: Slots::MAX, max_bytes };
+    let Reply::Page(page) = Store::open_for_preview(settings.clone()).await?.read(&scan).await? else {
+        unreachable!("a scan gives a page")
+    };
+    if page.rows.is_empty() {
+        eprintln!("no row is pending");
+    }
+    for found in page.rows {
+        let mut report = match found.standing {
+            Standing::Due(row) => as_sent(&row, &settings),
+            Standing::Waiting { is_retry, .. } => json!({ "state": if is_retry { "retrying" } else { "scheduled" } }),
+            Standing::Dead => json!({ "state": "dead" }),
+            Standing::NotOurs | Standing::DueWithoutBody => continue,
+        };
+        report["id"] = found.id.into();
+        output::print_json(&report)?;
+    }
+    Ok(())
+}
+
+fn as_sent(row: &Row, settings: &Settings) -> serde_json::Value {
+    match row.defect.clone().map_or_else(|| encode(row, &settings.broker, DEFAULT_FRAME_MAX), Err) {
+        Ok(envelope) => {
+            let mut report = envelope.to_json();
+            report["body"] = clipped(&String::from_utf8_lossy(&row.message.body), PREVIEW_BODY_BYTES).into();
+            report["body_bytes"] = row.message.body.len().into();
+            report
+        }
+        Err(error) => json!({ "state": "dead", "error": error }),
+    }
+}

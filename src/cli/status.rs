@@ -1,0 +1,76 @@
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::output::{self, Format, print, shortened, table};
+use crate::{
+    config::Settings,
+    postgres::{RowReport, Store, Survey},
+    telemetry::ReplicaReport,
+};
+
+const EXACTLY_COUNTED_ROWS: usize = 100_000;
+
+pub async fn execute(settings: Arc<Settings>, format: Format) -> Result<()> {
+    let mut store = Store::open(settings).await?;
+    let survey = store.survey(EXACTLY_COUNTED_ROWS).await?;
+    let replicas = ReplicaReport::of_all(&store.roster().await?);
+    let ids: Vec<_> = survey.holders.iter().map(|&(id, _)| id).collect();
+    let reports = store.describe_rows(&ids).await?;
+    let holders: Vec<(&RowReport, u64)> = survey
+        .holders
+        .iter()
+        .filter_map(|&(id, held)| Some((reports.iter().find(|row| row.id == id)?, held)))
+        .collect();
+
+    if !format.json {
+        return print_text(&survey, &replicas, &holders);
+    }
+    let mut report = json!(survey.counts);
+    report["estimated"] = json!(survey.estimated);
+    report["oldest_pending_age_seconds"] = json!(survey.oldest_age_seconds);
+    report["replicas"] = json!(replicas);
+    report["failures"] = json!(survey.failures);
+    let held_key =
+        |&(row, held): &(&RowReport, u64)| json!({ "ordering_key": row.ordering_key, "held": held, "held_by": row });
+    report["held_keys"] = holders.iter().map(held_key).collect::<Value>();
+    output::print_json(&report)
+}
+
+fn print_text(survey: &Survey, replicas: &[ReplicaReport], holders: &[(&RowReport, u64)]) -> Result<()> {
+    let figure =
+        |state, count: u64| if survey.estimated.contains(&state) { format!("~{count}") } else { count.to_string() };
+    print(table(
+        ["STATE", "ROWS"],
+        survey.counts.by_state().map(|(state, count)| [state.into(), figure(state, count)]),
+    ))?;
+    if !survey.estimated.is_empty() {
+        print("(~ marks an estimate: the table is too large to count quickly)")?;
+    }
+    print(format!("\nOldest due row: {}\n", survey.oldest_age_seconds.map_or("none".into(), output::age)))?;
+
+    let replica = |replica: &ReplicaReport| {
+        let partitions: Vec<_> = replica.partitions.iter().map(u32::to_string).collect();
+        let partitions = if partitions.is_empty() { "standing by".into() } else { partitions.join(", ") };
+        [replica.name.clone(), partitions, if replica.has_broker { "up" } else { "DOWN" }.into()]
+    };
+    match replicas {
+        [] => print("No relay is running.")?,
+        replicas => print(table(["REPLICA", "PARTITIONS", "BROKER"], replicas.iter().map(replica)))?,
+    }
+
+    if !holders.is_empty() {
+        let holder = |&(row, held): &(&RowReport, u64)| {
+            let why =
+                row.last_error.clone().or_else(|| row.next_attempt_at.as_ref().map(|time| format!("until {time}")));
+            let key = shortened(row.ordering_key.as_deref(), 40);
+            [key, figure("held", held), row.id.to_string(), row.state.clone(), shortened(why.as_deref(), 80)]
+        };
+        print(format!("\n{}", table(["KEY", "HELD", "BY ROW", "STATE", "WHY"], holders.iter().map(holder))))?;
+    }
+    if !survey.failures.is_empty() {
+        print("\n`outbox-relay failed list` shows the failed rows, and `outbox-relay doctor` how to mend them.")?;
+    }
+    Ok(())
+}

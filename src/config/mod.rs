@@ -1,0 +1,284 @@
+//! Loads and validates the settings, and keeps secrets out of every message about them.
+
+mod broker_node;
+mod endpoint;
+pub mod presets;
+mod source;
+mod table;
+mod tls;
+pub mod topology;
+
+use std::{collections::HashMap, fmt, net::SocketAddr, net::ToSocketAddrs, path::Path, time::Duration};
+
+use tracing::level_filters::LevelFilter;
+use url::Url;
+
+pub use self::{
+    broker_node::BrokerNode,
+    endpoint::{ENCODING_HINT, Endpoint},
+    source::duration,
+    table::{COLUMNS, Table},
+    tls::TlsFiles,
+};
+use self::{source::Source, topology::Topology};
+
+#[derive(Clone)]
+pub struct Settings {
+    pub database: Database,
+    pub broker: Broker,
+    pub relay: Relay,
+    pub retry: Retry,
+    pub table: Table,
+    /// How long published rows are kept. `None` is for ever.
+    pub retention: Option<Duration>,
+    pub http_listen: SocketAddr,
+    pub log: Log,
+    pub tracing: Option<Tracing>,
+}
+
+#[derive(Clone)]
+pub struct Database {
+    pub endpoint: Endpoint,
+    pub schema: String,
+    pub timeout: Duration,
+}
+
+#[derive(Clone)]
+pub struct Broker {
+    pub endpoint: Endpoint,
+    pub exchange: String,
+    pub timeout: Duration,
+    pub confirm_timeout: Duration,
+    pub non_mandatory_exchanges: Vec<String>,
+    pub topology: Topology,
+    pub cloudevents: Option<CloudEvents>,
+}
+
+#[derive(Clone)]
+pub struct CloudEvents {
+    pub source: String,
+    pub prefix: String,
+}
+
+#[derive(Clone)]
+pub struct Relay {
+    pub name: String,
+    pub max_unconfirmed: usize,
+    pub max_unconfirmed_bytes: usize,
+    pub max_message_size: usize,
+    pub partitions: u32,
+    pub pipelined: bool,
+    pub poll_interval: Duration,
+    pub sweep_interval: Duration,
+    pub shutdown_timeout: Duration,
+}
+
+#[derive(Clone)]
+pub struct Retry {
+    pub initial_backoff: Duration,
+    pub max_backoff: Duration,
+    pub max_attempts: u32,
+}
+
+#[derive(Clone)]
+pub struct Log {
+    /// `None` means JSON unless the output is a terminal.
+    pub json: Option<bool>,
+    pub level: LevelFilter,
+}
+
+#[derive(Clone)]
+pub struct Tracing {
+    pub otlp_endpoint: Url,
+    pub service_name: String,
+}
+
+/// The servers that a command will talk to.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Needs {
+    Nothing,
+    Database,
+    Both,
+}
+
+/// Every problem with the settings.
+#[derive(Debug)]
+pub struct SettingsError(pub Vec<String>);
+
+impl fmt::Display for SettingsError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.as_slice() {
+            [problem] => formatter.write_str(problem),
+            problems => {
+                write!(formatter, "{} problems with the settings:\n  {}", problems.len(), problems.join("\n  "))
+            }
+        }
+    }
+}
+
+impl std::error::Error for SettingsError {}
+
+impl Settings {
+    pub fn load(
+        file: Option<&Path>,
+        environment: HashMap<String, String>,
+        needs: Needs,
+    ) -> Result<Self, SettingsError> {
+        let host_name = environment.get("HOSTNAME").cloned();
+        let mut source = Source::load(file, environment)?;
+        let database = Database::load(&mut source, needs);
+        let mut table = Table::load(&mut source).unwrap_or_else(|| Table::built_in(&database.schema));
+        let settings = Self {
+            broker: Broker::load(&mut source, needs),
+            relay: Relay::load(&mut source, host_name),
+            retry: Retry::load(&mut source),
+            retention: load_retention(&mut source, &mut table),
+            http_listen: load_http_listen(&mut source),
+            log: Log::load(&mut source),
+            tracing: Tracing::load(&mut source),
+            database,
+            table,
+        };
+        source.finish().map(|()| settings)
+    }
+}
+
+impl Database {
+    fn load(source: &mut Source, needs: Needs) -> Self {
+        let endpoint = Endpoint::load(source, "database", ["postgres", "postgresql"]);
+        if needs >= Needs::Database && checked_urls(source, &endpoint, "database.url", "DATABASE_URL").len() > 1 {
+            source.problem("database.url", "expected one URL, which leads to the primary");
+        }
+        let schema = source.parsed("database.schema", |name| {
+            let is_plain = name.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-".contains(letter));
+            let is_valid = is_plain && (1..=63).contains(&name.len());
+            is_valid.then(|| name.to_owned()).ok_or_else(|| "up to 63 letters, digits, _ and -".into())
+        });
+        Self {
+            endpoint,
+            schema: schema.unwrap_or_else(|| "outbox".into()),
+            timeout: source.duration("database.timeout", Duration::from_secs(10)),
+        }
+    }
+}
+
+impl Broker {
+    fn load(source: &mut Source, needs: Needs) -> Self {
+        let endpoint = Endpoint::load(source, "broker", ["amqp", "amqps"]);
+        if needs == Needs::Both {
+            for url in checked_urls(source, &endpoint, "broker.url", "AMQP_URL") {
+                if let Err(problem) = BrokerNode::from_url(&url, &endpoint) {
+                    source.problem("broker.url", problem);
+                }
+            }
+        }
+        let exchange = source.parsed("broker.exchange", |name| {
+            (name.len() <= 255).then(|| name.to_owned()).ok_or_else(|| "at most 255 bytes".into())
+        });
+        let non_mandatory = source.texts("broker.non_mandatory_exchanges").unwrap_or_default();
+        let prefix = source.text("cloudevents.prefix").unwrap_or_else(|| "cloudEvents_".into());
+        Self {
+            endpoint,
+            exchange: exchange.unwrap_or_default(),
+            timeout: source.duration("broker.timeout", Duration::from_secs(10)),
+            confirm_timeout: source.duration("broker.confirm_timeout", Duration::from_secs(30)),
+            // An empty variable must not name the default exchange.
+            non_mandatory_exchanges: (non_mandatory.iter().flat_map(|names| names.split(',')).map(str::trim))
+                .filter(|name| !name.is_empty())
+                .map(str::to_owned)
+                .collect(),
+            topology: Topology::load(source),
+            cloudevents: source.text("cloudevents.source").map(|source| CloudEvents { source, prefix }),
+        }
+    }
+}
+
+impl Relay {
+    fn load(source: &mut Source, host_name: Option<String>) -> Self {
+        let host_name = host_name.or_else(|| std::fs::read_to_string("/etc/hostname").ok());
+        let default_name = format!("{}-{}", host_name.as_deref().map_or("relay", str::trim), std::process::id());
+        Self {
+            name: source.text("relay.name").unwrap_or(default_name),
+            max_unconfirmed: source.number("relay.max_unconfirmed", 1024, 1..=65_536) as usize,
+            max_unconfirmed_bytes: source.size("relay.max_unconfirmed_bytes", 16 << 20),
+            max_message_size: source.size("relay.max_message_size", 128 << 20),
+            partitions: source.number("relay.partitions", 1, 1..=64),
+            pipelined: source.choice("relay.ordering", &[("strict", false), ("pipelined", true)]).unwrap_or(false),
+            poll_interval: source.duration("relay.poll_interval", Duration::from_secs(1)),
+            sweep_interval: source.duration("relay.sweep_interval", Duration::from_secs(30)),
+            shutdown_timeout: source.duration("relay.shutdown_timeout", Duration::from_secs(10)),
+        }
+    }
+}
+
+impl Retry {
+    fn load(source: &mut Source) -> Self {
+        let initial_backoff = source.duration("retry.initial_backoff", Duration::from_secs(1));
+        let max_backoff = source.duration("retry.max_backoff", initial_backoff.max(Duration::from_secs(60)));
+        if max_backoff < initial_backoff {
+            source.problem("retry.max_backoff", "must not be shorter than retry.initial_backoff");
+        }
+        Self { initial_backoff, max_backoff, max_attempts: source.number("retry.max_attempts", 100, 1..=1_000_000_000) }
+    }
+}
+
+impl Log {
+    fn load(source: &mut Source) -> Self {
+        let levels = [
+            ("error", LevelFilter::ERROR),
+            ("warn", LevelFilter::WARN),
+            ("info", LevelFilter::INFO),
+            ("debug", LevelFilter::DEBUG),
+            ("trace", LevelFilter::TRACE),
+        ];
+        Self {
+            json: source.choice("log.format", &[("auto", None), ("text", Some(false)), ("json", Some(true))]).flatten(),
+            level: source.choice("log.level", &levels).unwrap_or(LevelFilter::INFO),
+        }
+    }
+}
+
+impl Tracing {
+    fn load(source: &mut Source) -> Option<Self> {
+        let service_name = source.text("tracing.service_name").unwrap_or_else(|| "outbox-relay".into());
+        let endpoint = source.text("tracing.otlp_endpoint")?;
+        let url = Url::parse(&endpoint).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        if url.is_none() {
+            source.problem("tracing.otlp_endpoint", "expected an OTLP/HTTP address such as http://localhost:4318");
+        }
+        Some(Self { otlp_endpoint: url?, service_name })
+    }
+}
+
+fn checked_urls(source: &mut Source, endpoint: &Endpoint, name: &str, variable: &str) -> Vec<Url> {
+    if !endpoint.is_set() {
+        source.problem(name, format!("required: set it, {name}_file or the variable {variable}"));
+        return Vec::new();
+    }
+    endpoint.urls().map_err(|problem| source.problem(name, format!("{problem:#}"))).unwrap_or_default()
+}
+
+fn load_http_listen(source: &mut Source) -> SocketAddr {
+    let address = source.parsed("http.listen", |text| {
+        let address = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
+        address.ok_or_else(|| r#"an address and a port, as in "0.0.0.0:9464""#.into())
+    });
+    address.unwrap_or(SocketAddr::from(([127, 0, 0, 1], 9464)))
+}
+
+/// Nothing is deleted from an adopted table unless the settings ask for it.
+fn load_retention(source: &mut Source, table: &mut Table) -> Option<Duration> {
+    const CENTURY: Duration = Duration::from_secs(36_500 * 86_400);
+    let keep = source.parsed("retention.keep", |text| match duration(text) {
+        Some(keep) => Ok(Some(keep.min(CENTURY))),
+        None if text.eq_ignore_ascii_case("forever") => Ok(None),
+        None => Err(r#"a duration such as "7d", "0s" or "forever""#.into()),
+    });
+    let keep = keep.unwrap_or((!table.is_adopted).then_some(Duration::from_secs(7 * 86_400)))?;
+    if keep.is_zero() {
+        table.mark = None;
+    } else if table.column("published_at").is_none() {
+        source.problem("retention.keep", "needs table.columns.published_at, which says when a row was published");
+    }
+    table.column("published_at").map(|_| keep)
+}

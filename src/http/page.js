@@ -1,0 +1,133 @@
+// Text from rows reaches the page only as text nodes, never as markup.
+"use strict";
+
+const byId = (id) => document.getElementById(id);
+const count = (value) => Math.round(value).toLocaleString("en");
+
+function element(tag, className, ...children) {
+  const made = Object.assign(document.createElement(tag), { className });
+  made.append(...children);
+  return made;
+}
+
+function shape(tag, attributes, ...children) {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  made.append(...children);
+  return made;
+}
+
+const row = (...cells) => element("tr", "", ...cells.map((cell) => element("td", "", cell)));
+const state = (isGood, text) => element("span", isGood ? "good" : "bad", text);
+
+function age(seconds) {
+  if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
+  if (seconds < 120) return `${Math.round(seconds)} s`;
+  if (seconds < 7200) return `${Math.round(seconds / 60)} min`;
+  return seconds < 172800 ? `${Math.round(seconds / 3600)} h` : `${Math.round(seconds / 86400)} days`;
+}
+
+function plot(title, values, format, cap) {
+  const peak = Math.max(0, ...values);
+  const top = cap ?? (peak || 1);
+  const points = values.map((value, index) => `${(index / Math.max(values.length - 1, 1)) * 100},${100 - (value / top) * 100}`);
+  const drawing = shape(
+    "svg",
+    { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": "true" },
+    shape("polygon", { class: "area", points: `0,100 ${points.join(" ")} 100,100` }),
+    shape("polyline", { class: "line", points: points.join(" ") }),
+  );
+  const current = format(values.at(-1) ?? 0) + (cap ? ` of ${format(cap)}` : "");
+  const note = `peak ${format(peak)} in the last ${age(Math.max(values.length, 1))}`;
+  return element("div", "card", element("h2", "", title), element("strong", "", current), drawing, element("small", "", note));
+}
+
+function showVerdict(isGood, verdict, details, oldest) {
+  byId("banner").className = isGood ? "good" : "bad";
+  byId("verdict").textContent = verdict;
+  byId("details").textContent = details;
+  byId("oldest").textContent = oldest;
+  document.title = `${verdict} · outbox-relay`;
+}
+
+function showPlots({ history, unconfirmed_limit }) {
+  const rates = history.slice(1).map((sample, index) => {
+    const before = history[index];
+    return (sample.published_total - before.published_total) / (sample.uptime_seconds - before.uptime_seconds);
+  });
+  byId("plots").replaceChildren(
+    plot("Published a second", rates, count),
+    plot("Backlog", history.map((sample) => sample.unpublished ?? 0), count),
+    plot("Lag of the oldest due row", history.map((sample) => sample.oldest_age_seconds), age),
+    plot("Unconfirmed", history.map((sample) => sample.unconfirmed), count, unconfirmed_limit),
+  );
+}
+
+function showCounts({ counts, estimated }) {
+  const tile = (name) => {
+    const isBad = counts[name] > 0 && (name === "dead" || name === "retrying");
+    const figure = (estimated.includes(name) && counts[name] > 0 ? "≈ " : "") + count(counts[name]);
+    return element("div", "card", element("h2", "", name), element("strong", isBad ? "bad" : "", figure));
+  };
+  const names = counts ? ["pending", "scheduled", "retrying", "held", "dead", "published"] : [];
+  byId("counts").replaceChildren(...names.map(tile));
+}
+
+let shownFailures = "";
+function showFailures({ failures }) {
+  // Redrawing would take away a command that someone is selecting.
+  if (JSON.stringify(failures) === shownFailures) return;
+  shownFailures = JSON.stringify(failures);
+  byId("failing").hidden = failures.length === 0;
+  const line = ({ group, cure, command }) =>
+    row(
+      group.exchange || "(default)",
+      group.routing_key,
+      group.reason,
+      count(group.retrying),
+      count(group.dead),
+      element("div", "", `First ${cure}. Then:`, element("code", "", command)),
+    );
+  byId("failures").replaceChildren(...failures.map(line));
+}
+
+function showLinks(status) {
+  const { database, broker, ...others } = status.errors;
+  const blocked = status.blocked_reason && `blocked: ${status.blocked_reason}`;
+  byId("links").replaceChildren(
+    row("database", state(!database, database ?? "up")),
+    row("broker", state(!broker && !blocked, broker ?? blocked ?? `up, at ${status.broker_address}`)),
+    ...(status.wakeups ? [row("wake-up", status.wakeups)] : []),
+    ...Object.entries(others).map(([job, error]) => row(job, state(false, error))),
+  );
+  const line = ({ name, has_broker, partitions }) =>
+    row(
+      name === status.name ? `${name} (this one)` : name,
+      partitions.length ? `partition ${partitions.join(", ")}` : "standing by",
+      state(has_broker, has_broker ? "has a broker" : "no broker"),
+    );
+  byId("replicas").replaceChildren(...status.replicas.map(line));
+}
+
+function show(status) {
+  const [worst, ...rest] = status.problems;
+  const seconds = status.history.at(-1)?.oldest_age_seconds ?? 0;
+  const oldest = !status.counts && !seconds ? "–" : seconds ? age(seconds) : "none";
+  if (worst) showVerdict(false, worst, rest.join(" · "), oldest);
+  else if (status.is_active) showVerdict(true, "All is well", "Both links are up and no row is failing.", oldest);
+  else showVerdict(true, "Standing by", "Another replica is publishing; its page has the counts.", oldest);
+  byId("identity").textContent = `outbox-relay ${status.version} · ${status.name}`;
+  for (const part of [showCounts, showPlots, showFailures, showLinks]) part(status);
+}
+
+async function refresh() {
+  try {
+    const response = await fetch("status.json", { signal: AbortSignal.timeout(5000) });
+    show(await response.json());
+  } catch {
+    showVerdict(false, "The relay is not answering", "What is below is the last that it said.", "–");
+  }
+  setTimeout(refresh, 1000);
+}
+
+refresh();

@@ -1,0 +1,61 @@
+//! What the status page shows. It has no payload, header, ordering key or row error.
+
+use serde_json::{Value, json};
+
+use crate::{
+    message::Reason,
+    postgres::FailureGroup,
+    telemetry::{Board, Job, Telemetry},
+};
+
+const LATE_SECONDS: f64 = 60.0;
+
+pub fn report(name: &str, telemetry: &Telemetry) -> Value {
+    let board = telemetry.board();
+    let survey = board.survey.as_ref();
+    let failure = |group: &FailureGroup| {
+        let cure = Reason::named(&group.reason).map(Reason::cure);
+        json!({ "group": group, "cure": cure, "command": group.retry_command() })
+    };
+    let is_active = telemetry.metrics.partitions_owned.get() > 0;
+    json!({
+        "name": name,
+        "version": env!("CARGO_PKG_VERSION"),
+        "problems": problems(&board),
+        "is_active": is_active,
+        "errors": board.errors,
+        "broker_address": board.broker_address,
+        "blocked_reason": board.blocked_reason,
+        "wakeups": board.wakeups,
+        "replicas": board.replicas,
+        "counts": survey.map(|survey| survey.counts),
+        "estimated": survey.map(|survey| &survey.estimated),
+        "failures": survey.iter().flat_map(|survey| &survey.failures).map(failure).collect::<Vec<_>>(),
+        "unconfirmed_limit": telemetry.metrics.unconfirmed_limit.get(),
+        "history": board.history,
+    })
+}
+
+/// The worst comes first.
+fn problems(board: &Board) -> Vec<String> {
+    let mut problems = Vec::new();
+    for (job, problem) in [
+        (Job::Database, "The database is unreachable"),
+        (Job::Broker, "The broker is unreachable"),
+        (Job::Reading, "Rows cannot be read"),
+        (Job::Marking, "Rows cannot be marked"),
+        (Job::Counting, "Rows cannot be counted"),
+        (Job::Pruning, "Old rows cannot be deleted"),
+    ] {
+        problems.extend(board.errors.contains_key(&job).then(|| problem.to_owned()));
+    }
+    problems.extend(board.blocked_reason.as_ref().map(|_| "The broker is blocking publishers".to_owned()));
+    let counts = board.survey.as_ref().map(|survey| survey.counts).unwrap_or_default();
+    for (count, state) in [(counts.dead, "dead"), (counts.retrying, "retrying")] {
+        problems
+            .extend((count > 0).then(|| format!("{count} {} {state}", if count == 1 { "row is" } else { "rows are" })));
+    }
+    let is_late = board.history.back().is_some_and(|sample| sample.oldest_age_seconds > LATE_SECONDS);
+    problems.extend(is_late.then(|| "Delivery is more than a minute behind".to_owned()));
+    problems
+}

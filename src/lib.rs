@@ -1,0 +1,13 @@
+//! Moves rows from a Postgres outbox table to RabbitMQ. See docs/architecture.md.
+//!
+//! The library exists for the `outbox-relay` binary and has no stable API.
+
+mod amqp;
+pub mod cli;
+mod config;
+mod http;
+mod message;
+mod pipeline;
+mod postgres;
+mod relay;
+mod telemetry;

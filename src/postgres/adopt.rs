@@ -1,0 +1,122 @@
+//! What an adopted table lacks, and how to add it without rewriting it or blocking its writers.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::time::{Instant, sleep};
+
+use super::{
+    session::{LOCK_TIMEOUT, Session, code_of},
+    shape::Shape,
+    statement::quoted,
+    store::{Care, Sql},
+};
+use crate::config::Settings;
+
+/// Room below for the rows that are there already.
+const FIRST_NEW_POSITION: i64 = 1_000_000_000;
+const LOCK_PATIENCE: Duration = Duration::from_secs(30);
+const LONGEST_STEP: Duration = Duration::from_secs(6 * 3600);
+
+pub struct Step {
+    pub purpose: &'static str,
+    pub statements: Vec<String>,
+    /// Otherwise each statement runs alone, as CONCURRENTLY needs.
+    pub is_transaction: bool,
+}
+
+pub async fn missing_steps(session: &mut Session, settings: &Settings, shape: &Shape) -> Result<Vec<Step>> {
+    let sql = Sql::new(settings, shape, Care::Fast);
+    let (table, namespace, position, pending) =
+        (&shape.full_name, &shape.namespace, &shape.table.position, &shape.table.pending);
+    let mut steps = Vec::new();
+    let transaction = |purpose, statements| Step { purpose, statements, is_transaction: true };
+    let index = |purpose, name: &str, definition: String| {
+        let name = shape.index_name(name);
+        // A build that was interrupted leaves an invalid index of the same name.
+        let statements = vec![
+            format!("DROP INDEX CONCURRENTLY IF EXISTS {namespace}.{name}"),
+            format!("CREATE INDEX CONCURRENTLY {name} ON {table} {definition}"),
+        ];
+        Step { purpose, statements, is_transaction: false }
+    };
+
+    if shape.position().is_none() {
+        let sequence = format!("{namespace}.outbox_position_{}", shape.tag);
+        // A default given with ADD COLUMN would rewrite the table; one set afterwards does not.
+        let statements = vec![
+            format!("ALTER TABLE {table} ADD COLUMN {position} bigint"),
+            format!("CREATE SEQUENCE {sequence} START {FIRST_NEW_POSITION}"),
+            format!(
+                "DO $$ BEGIN EXECUTE format('ALTER SEQUENCE %s OWNER TO %s', {}, (SELECT relowner::regrole FROM pg_class WHERE oid = {}::regclass)); END $$",
+                quoted(&sequence),
+                quoted(table)
+            ),
+            format!("ALTER SEQUENCE {sequence} OWNED BY {table}.{position}"),
+            format!("GRANT USAGE ON SEQUENCE {sequence} TO PUBLIC"),
+            format!("ALTER TABLE {table} ALTER COLUMN {position} SET DEFAULT nextval({})", quoted(&sequence)),
+        ];
+        steps.push(transaction("add the position column, which every role that inserts may fill", statements));
+    }
+    if shape.position().is_none() || shape.has_unnumbered_rows(session).await? {
+        let given = shape.table.backfill_order.as_deref().or(shape.table.column("created_at"));
+        let order = given.map(|order| format!("{order}, ")).unwrap_or_default();
+        let numbering = format!(
+            "UPDATE {table} t SET {position} = _numbered._position FROM (
+    SELECT tableoid AS _table, ctid AS _tuple,
+           (SELECT least(min({position}), {FIRST_NEW_POSITION}) FROM {table}) - count(*) OVER () - 1
+               + row_number() OVER (ORDER BY {order}age(xmin) DESC, cmin::text::int8, ctid) AS _position
+    FROM {table} t WHERE ({pending}) AND {position} IS NULL
+) _numbered WHERE t.tableoid = _table AND t.ctid = _tuple"
+        );
+        steps.push(transaction("number the rows that are pending, ahead of all new ones", vec![numbering]));
+    }
+
+    let has_plain_index =
+        shape.position().is_some_and(|column| column.leads_an_index) || shape.has_index("position_order");
+    if !(shape.has_index("pending") || pending == "true" && has_plain_index) {
+        steps.push(index("index the pending rows", "pending", format!("({position}) WHERE {pending}")));
+    }
+    if shape.key_is_indexable() && !shape.has_index("pending_by_key") {
+        let (hash, key) = (sql.hole("key_hash"), sql.hole("ordering_key"));
+        let definition = format!("({hash}, {position}) WHERE ({pending}) AND {key} IS NOT NULL");
+        steps.push(index("index the pending rows by key", "pending_by_key", definition));
+    }
+    if settings.retention.is_some() && !has_plain_index {
+        steps.push(index("index all rows, for retention", "position_order", format!("({position})")));
+    }
+    if !shape.has_trigger {
+        let statements = vec![format!(
+            "CREATE OR REPLACE TRIGGER outbox_wake_relay AFTER INSERT ON {table} FOR EACH STATEMENT EXECUTE FUNCTION {}.wake_relay()",
+            sql.hole("schema")
+        )];
+        steps.push(transaction("add the wake-up trigger", statements));
+    }
+    Ok(steps)
+}
+
+pub async fn apply_step(session: &mut Session, step: &Step) -> Result<()> {
+    session.set_deadline(LONGEST_STEP);
+    if !step.is_transaction {
+        for statement in &step.statements {
+            session.bare(statement.clone()).await.with_context(|| format!("cannot {}", step.purpose))?;
+        }
+        return Ok(());
+    }
+    // Writers queue behind a waiting ALTER, so it waits only a moment at a time.
+    let script = format!("SET LOCAL lock_timeout = 50; {}", step.statements.join("; "));
+    let give_up_at = Instant::now() + LOCK_PATIENCE;
+    loop {
+        match session.script(&script).await {
+            Err(error) if code_of(&error) != LOCK_TIMEOUT => {
+                return Err(error.context(format!("cannot {}", step.purpose)));
+            }
+            Err(_) if Instant::now() < give_up_at => sleep(Duration::from_millis(500)).await,
+            Err(_) => anyhow::bail!(
+                "cannot {}: another transaction keeps the table locked; try again when it ends",
+                step.purpose
+            ),
+            Ok(_) => return Ok(()),
+        }
+    }
+}

@@ -1,0 +1,20 @@
+-- The unpublished rows that meet a condition, with their failure records.
+-- Our own names start with an underscore, since the user's expressions share their scope.
+-- OFFSET 0 keeps the planner from reshaping a query whatever the statistics say.
+SELECT t.*, _failure.*, {key} AS _key, {available_at} AS _available_at, {created_at} AS _created_at
+FROM (
+    SELECT t.*, {position}::int8 AS _id, {stamp} AS _stamp, {defect} AS _defect
+    FROM {table} t
+    WHERE ({pending}) AND {condition}
+    ORDER BY {order}
+    OFFSET 0
+) t
+LEFT JOIN LATERAL (
+    SELECT f.attempts AS _attempts, f.next_attempt_at AS _next_attempt_at, f.next_attempt_at IS NULL AS _dead,
+           f.key_hash AS _failed_key, f.reason AS _reason, f.caution AS _caution, f.discarded AS _discarded,
+           f.new_exchange AS _new_exchange, f.new_routing_key AS _new_routing_key
+    FROM {schema}.failures f
+    WHERE f.id = _id AND f.stamp = _stamp
+    OFFSET 0
+) _failure ON true
+OFFSET 0

@@ -1,0 +1,18 @@
+-- The highest unpublished id, then the open transactions that may hold an id that is not visible.
+-- A transaction draws its id before it has an xid, so a snapshot cannot list them; its lock on the
+-- sequence can. pg_dump takes that lock too, but has neither an xid nor a write lock on the table.
+SELECT greatest($1::int8, (SELECT max({position}) FROM {table} t WHERE ({pending}) AND {position} > $1::int8)),
+       pg_snapshot_xmax(pg_current_snapshot())::text::int8, writer.found, writer.name, writer.xid
+FROM (SELECT) once
+LEFT JOIN (
+    SELECT true AS found, CASE WHEN pid IS NOT NULL THEN virtualtransaction END AS name,
+           (array_agg(transactionid ORDER BY age(transactionid) DESC) FILTER (WHERE locktype = 'transactionid'))[1]::text::int8 AS xid
+    FROM pg_locks
+    WHERE (locktype = 'transactionid' AND mode = 'ExclusiveLock')
+       OR (locktype = 'relation' AND mode = 'RowExclusiveLock'
+           AND relation IN (to_regclass({table_name}), to_regclass({id_source}))
+           AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))
+    GROUP BY virtualtransaction, pid
+    HAVING bool_or(relation = to_regclass({id_source}))
+       AND bool_or(relation = to_regclass({table_name}) OR locktype = 'transactionid')
+) writer ON true

@@ -1,0 +1,38 @@
+-- A page of rows, after a first row that describes the snapshot. Only due rows bring their bodies.
+-- $1 the slots, $2 the sorted keys that need no body, $3 the most rows to return.
+SELECT NULL::int8, NULL::int8,
+       CASE WHEN pg_is_in_recovery() THEN 'standby' ELSE pg_current_snapshot()::text END,
+       date_part('epoch', clock_timestamp()),
+       NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL,
+       NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
+UNION ALL
+(SELECT _id, _key, _standing, date_part('epoch', greatest(_next_attempt_at, _available_at)),
+        _stamp, _attempts, _reason, _caution, _defect, date_part('epoch', _created_at),
+        nullif(greatest(_size, {max_size}), {max_size}),
+        CASE WHEN _size <= {max_size} THEN _json END,
+        CASE WHEN _size <= {max_size} THEN encode(_bytes, 'hex') END,
+        CASE WHEN _size <= {max_size} THEN _headers END,
+        _message_id, _exchange, _routing_key, _content_type, _content_encoding, _message_type,
+        _correlation_id, _reply_to, _priority, _ttl_ms
+FROM (
+    SELECT t.*,
+           CASE WHEN _discarded OR ($1::int8 >> (coalesce(_key, _id) & 63)::int) & 1 = 0 THEN 'not ours'
+                WHEN _dead THEN 'dead'
+                WHEN greatest(_next_attempt_at, _available_at) > clock_timestamp() THEN 'waiting'
+                WHEN _key = ($2::int8[])[width_bucket(_key, $2::int8[])] THEN 'passed'
+                ELSE 'due'
+           END AS _standing
+    FROM {source}
+    LIMIT $3::int8
+) t
+LEFT JOIN LATERAL (
+    SELECT {payload} AS _json, {payload_bytes} AS _bytes, {headers} AS _headers, {message_id} AS _message_id,
+           coalesce(_new_exchange, {exchange}) AS _exchange, coalesce(_new_routing_key, {routing_key}) AS _routing_key,
+           {content_type} AS _content_type, {content_encoding} AS _content_encoding, {message_type} AS _message_type,
+           {correlation_id} AS _correlation_id, {reply_to} AS _reply_to, {priority} AS _priority, {ttl_ms} AS _ttl_ms
+    WHERE _standing = 'due' AND _defect IS NULL
+    OFFSET 0
+) _body ON true
+CROSS JOIN LATERAL (
+    SELECT coalesce(octet_length(_json), octet_length(_bytes), 0)::int8 + coalesce(octet_length(_headers), 0) AS _size
+) _sized)

@@ -1,0 +1,75 @@
+//! Marks confirmed rows and records failures. Both can be repeated safely.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::{
+    session::{Fields, LOCK_TIMEOUT, code_of},
+    statement::Literal,
+    store::{Care, Sql, Store},
+};
+use crate::{
+    message::{RowId, clipped},
+    pipeline::{FailureRecord, Mark, Write},
+};
+
+impl Store {
+    /// Returns the rows that are still unmarked: another session has them locked, or the mark had
+    /// no effect on them.
+    pub async fn write(&mut self, write: &Write) -> Result<Vec<RowId>> {
+        if !write.failures.is_empty() {
+            let records = Value::from_iter(write.failures.iter().map(to_json)).to_string();
+            let build = |sql: &Sql<'_>| sql.render(include_str!("sql/record_failures.sql"), &[]);
+            self.run("record_failures", build, &[records.as_str().into()]).await?;
+        }
+        if write.marks.is_empty() { Ok(Vec::new()) } else { self.mark(&write.marks).await }
+    }
+
+    async fn mark(&mut self, marks: &[Mark]) -> Result<Vec<RowId>> {
+        let arguments = [
+            Literal::array(marks.iter().map(|mark| mark.id)),
+            Literal::array(marks.iter().map(|mark| mark.stamp)),
+            Literal::array(marks.iter().filter(|mark| mark.has_failure_record).map(|mark| mark.id)),
+        ];
+        let all = self.statement("mark", Care::Fast, |sql| mark(sql, "$1::int8[]"));
+        let rows = match self.session.run_with("SET LOCAL lock_timeout = 200;", &all, &arguments, None).await {
+            // Locking each row first costs as much as marking it, so it is not the usual way.
+            Err(error) if code_of(&error) == LOCK_TIMEOUT => {
+                const UNLOCKED: &str = "ARRAY(SELECT {position} FROM {table} t WHERE {position} = ANY($1::int8[]) AND ({pending}) FOR UPDATE SKIP LOCKED)";
+                self.run("mark_unlocked", |sql| mark(sql, UNLOCKED), &arguments).await?
+            }
+            fetched => fetched?.rows,
+        };
+        if Fields::of_first(&rows)?.take::<i64>()? == marks.len() as i64 {
+            return Ok(Vec::new());
+        }
+        let rows =
+            self.run("unmarked", |sql| sql.render(include_str!("sql/unmarked.sql"), &[]), &arguments[..2]).await?;
+        rows.iter().map(|row| Fields::of(row).take()).collect()
+    }
+}
+
+fn mark(sql: &Sql<'_>, ids: &str) -> String {
+    let table = &sql.shape.table;
+    let (change, is_still_pending) = match &table.mark {
+        Some(clause) => (format!("UPDATE {} t SET {clause}", sql.hole("table")), format!("({})", table.pending)),
+        None => (format!("DELETE FROM {} t", sql.hole("table")), "false".into()),
+    };
+    let holes = [("change", &*change), ("is_still_pending", &is_still_pending), ("ids", &sql.render(ids, &[]))];
+    sql.render(include_str!("sql/mark.sql"), &holes)
+}
+
+fn to_json(record: &FailureRecord) -> Value {
+    json!({
+        "id": record.id,
+        "stamp": record.stamp,
+        "key": record.key,
+        "attempts": record.attempts,
+        "next_attempt_at": record.next_attempt_at,
+        "caution": record.caution as u8,
+        "reason": record.failure.reason.name(),
+        "error": clipped(&record.failure.error, 1024).replace('\0', ""),
+        "exchange": record.exchange,
+        "routing_key": record.routing_key,
+    })
+}

@@ -1,0 +1,73 @@
+//! Listens for wake-ups while this replica has slots. Every listener is signalled on every
+//! notification, so one that stands by does not listen.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::sync::{Notify, mpsc, watch};
+
+use super::{driver::Event, lease::Intent, reconnect_pause};
+use crate::{
+    config::Settings,
+    postgres::{Notice, listen},
+    telemetry::{Job, Telemetry},
+};
+
+const POOLER_RECHECK: Duration = Duration::from_secs(3600);
+
+pub struct Listener {
+    pub settings: Arc<Settings>,
+    pub telemetry: Arc<Telemetry>,
+    pub intents: watch::Receiver<Intent>,
+    pub events: mpsc::Sender<Event>,
+    pub inserted: Arc<Notify>,
+    pub rows_changed: Arc<Notify>,
+}
+
+impl Listener {
+    /// A dropped `PgListener` leaves a task that waits on its connection without a deadline. Each
+    /// attempt therefore has a runtime of its own, which takes that task and socket with it.
+    pub fn spawn(mut self) -> std::io::Result<()> {
+        let attempts = move || {
+            let mut failures = 0;
+            while let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() {
+                let pause = runtime.block_on(self.attempt(&mut failures));
+                runtime.shutdown_background();
+                let Some(pause) = pause else { return };
+                std::thread::sleep(pause);
+            }
+        };
+        std::thread::Builder::new().name("listener".into()).spawn(attempts).map(drop)
+    }
+
+    /// Returns how long to pause, or `None` once the relay has stopped.
+    async fn attempt(&mut self, failures: &mut u32) -> Option<Duration> {
+        self.intents.wait_for(|intent| intent.in_use != 0).await.ok()?;
+        let report = |notice| match notice {
+            Notice::Inserted => self.inserted.notify_one(),
+            Notice::Changed => self.rows_changed.notify_one(),
+            Notice::State(wakeups) => {
+                *failures = 0;
+                self.telemetry.working(Job::Listening);
+                let _ = self.events.try_send(Event::Wakeups(Some(wakeups)));
+            }
+        };
+        let ended = tokio::select! {
+            ended = listen(&self.settings, report) => Some(ended),
+            _ = self.intents.wait_for(|intent| intent.in_use == 0) => None,
+        };
+        let pause = match ended {
+            Some(Ok(())) => return Some(POOLER_RECHECK),
+            Some(Err(error)) => {
+                self.telemetry.failing(Job::Listening, &error);
+                *failures += 1;
+                reconnect_pause(*failures)
+            }
+            None => {
+                self.telemetry.working(Job::Listening);
+                Duration::ZERO
+            }
+        };
+        self.events.send(Event::Wakeups(None)).await.ok()?;
+        Some(pause)
+    }
+}
