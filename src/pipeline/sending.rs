@@ -87,8 +87,7 @@ impl Pipeline {
             }
             Outcome::ConnectionLost => {
                 self.main_goes_first = queued.row.caution == Caution::OwnConnection;
-                let is_only_row = !self.lanes.has_sendable() && self.side_queue.is_empty();
-                if self.triage.blames(&mut queued, is_only_row) {
+                if self.triage.blames(&mut queued, !self.lanes.has_sendable()) {
                     let error = "the connection to the broker closes each time this row is sent";
                     self.fail(now, queued.row, Failure::new(Reason::Rejected, error), Caution::OwnConnection);
                 } else {

@@ -74,8 +74,9 @@ impl Triage {
     }
 
     /// Whether this row is to blame for the lost connection. One loss is an outage. After two the
-    /// row goes alone, and it is blamed if that keeps failing while other rows get through.
-    pub fn blames(&self, queued: &mut Queued, is_only_row: bool) -> bool {
+    /// row goes alone, and it is blamed if that keeps failing while other rows get through, or for
+    /// longer if no other row is there to show that the broker works.
+    pub fn blames(&self, queued: &mut Queued, only_suspects_remain: bool) -> bool {
         let losses = &mut queued.losses;
         if losses.count == 0 {
             losses.answers_at_first = self.answers;
@@ -86,6 +87,6 @@ impl Triage {
             queued.row.caution = Caution::OwnConnection;
         }
         let others_got_through = self.answers > losses.answers_at_first;
-        (losses.alone >= 2 && others_got_through) || (losses.alone >= 5 && is_only_row)
+        (losses.alone >= 2 && others_got_through) || (losses.alone >= 5 && only_suspects_remain)
     }
 }

@@ -340,7 +340,9 @@ fn simulate(seed: u64) {
     let mut world = World::new(seed);
     (0..4000).for_each(|_| world.step());
     world.is_healed = true;
-    world.assign_shares(1.0);
+    if world.scenario.has_outages {
+        world.assign_shares(1.0);
+    }
     for _ in 0..400 {
         (0..500).for_each(|_| world.step());
         if world.table.open.is_empty() && world.first_undecided().is_none() {
