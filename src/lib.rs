@@ -4,7 +4,7 @@
 
 mod amqp;
 pub mod cli;
-mod config;
+pub mod config;
 mod http;
 mod message;
 mod pipeline;

@@ -1,0 +1,61 @@
+//! From a row's INSERT to a consumer, with rows arriving at random at a given rate.
+
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use futures_util::StreamExt;
+use lapin::options::BasicConsumeOptions;
+
+use crate::{
+    drain::{Hindrance, Hold},
+    fresh_world,
+    support::{World, eventually},
+};
+
+const INSERT: &str = "INSERT INTO outbox.messages (exchange, routing_key, ordering_key, payload)
+    SELECT 'events', 'ok', floor(random() * 1000), to_json(rpad((extract(epoch FROM clock_timestamp()) * 1e6)::int8::text, 254))
+    FROM generate_series(1, $1)";
+
+pub async fn report(name: &str, rate: usize, hindrance: Option<Hindrance>) {
+    let mut world = fresh_world("quorum").await;
+    let _hold = match hindrance {
+        Some(hindrance) => hindrance.set_up(&mut world).await,
+        None => Hold::default(),
+    };
+    world.sql("CHECKPOINT").await;
+    let relay = world.relay().active().await;
+    let no_ack = BasicConsumeOptions { no_ack: true, ..Default::default() };
+    let consumer = world.channel.basic_consume("inbox".into(), "".into(), no_ack, Default::default()).await.unwrap();
+    // The scan has passed the hindrance once a row behind it is published.
+    world.insert("ok", "", 0).await;
+    let last = world.number("SELECT max(id) FROM outbox.messages").await;
+    let passed = format!("SELECT count(published_at) FROM outbox.messages WHERE id = {last}");
+    eventually("the relay has caught up", async || world.number(&passed).await == 1).await;
+
+    let count = (rate * 10).max(100);
+    let delay_of = |delivery: lapin::Result<lapin::message::Delivery>| {
+        let inserted_at: f64 =
+            String::from_utf8(delivery.unwrap().data).unwrap().strip_prefix('"')?.split(' ').next()?.parse().ok()?;
+        Some((SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_micros() as f64 - inserted_at) / 1e3)
+    };
+    let delays = tokio::spawn(
+        consumer.filter_map(move |delivery| std::future::ready(delay_of(delivery))).take(count).collect::<Vec<_>>(),
+    );
+    produce(&world, rate, count).await;
+    let mut delays = delays.await.unwrap().split_off(count / 10);
+    delays.sort_by(f64::total_cmp);
+    let [median, tail] = [50, 99].map(|percent| delays[delays.len() * percent / 100]);
+    println!("  {name:26}p50 {median:.1} ms  p99 {tail:.1} ms  {:.0} MB", relay.peak_megabytes());
+}
+
+/// Above 1,000 rows a second each transaction has several rows.
+async fn produce(world: &World, rate: usize, count: usize) {
+    let mut producer = world.session("SELECT").await;
+    let rows_each = rate.div_ceil(1000);
+    let (mut random, mut due) = (fastrand::Rng::with_seed(1), Instant::now());
+    for _ in 0..count / rows_each {
+        due += Duration::from_secs_f64(-(1.0 - random.f64()).ln() * rows_each as f64 / rate as f64);
+        // tokio's timers would round each pause up to a millisecond.
+        std::thread::sleep(due.saturating_duration_since(Instant::now()));
+        sqlx::query(INSERT).bind(rows_each as i32).execute(&mut producer).await.unwrap();
+    }
+}

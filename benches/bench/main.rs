@@ -1,0 +1,138 @@
+//! `scripts/dev bench [WORK...]`: each workload beside its yardstick, in the same run.
+
+mod drain;
+mod latency;
+mod overhead;
+#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
+#[path = "../../tests/relay/support/mod.rs"]
+mod support;
+mod yardsticks;
+
+use drain::{Hindrance, Work, against_ceiling, against_plain};
+use support::{World, variable};
+
+const WORKLOADS: [(&str, &str); 12] = [
+    ("drain", "250,000 rows beside the ceiling and the textbook loop (the default)"),
+    ("keys", "no keys, distinct keys, skewed keys; a classic queue and a stream"),
+    ("bodies", "4 KiB, 64 KiB and 1 MiB bodies; ten headers"),
+    ("hot", "one key with a backlog, strict and pipelined"),
+    ("hindered", "long round trips, old transactions, and held, failing or scheduled rows"),
+    ("adopted", "an adopted table in both marking styles"),
+    ("latency", "insert to consumer at 5, 500 and 10,000 rows a second"),
+    ("hindered-latency", "the same at 500 rows a second, beside each hindrance"),
+    ("large", "2.5 million pending and 10 million published rows, and the commands' times"),
+    ("idle", "one idle relay, and fifty standbys"),
+    ("producers", "32 writers with and without the wake-up trigger"),
+    ("all", "all of these"),
+];
+
+#[tokio::main]
+async fn main() {
+    let mut chosen: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
+    if chosen.is_empty() {
+        chosen.push("drain".into());
+    } else if chosen == ["all"] {
+        chosen = WORKLOADS[..WORKLOADS.len() - 1].iter().map(|(name, _)| name.to_string()).collect();
+    }
+    for name in chosen {
+        println!("\n{name}");
+        run(&name).await;
+    }
+}
+
+async fn run(name: &str) {
+    let plain = Work::default();
+    let short = Work { rows: 150_000, ..plain };
+    match name {
+        "drain" => {
+            against_ceiling("256 B, 1,000 keys", plain).await;
+            drain::textbook(plain).await;
+        }
+        "keys" => {
+            against_ceiling("no keys", Work { key: "NULL", ..short }).await;
+            against_ceiling("every key different", Work { key: "n", ..short }).await;
+            // The busiest of these 100,000 keys has a thousandth of the rows, and half of the rows are in a fifth of the keys.
+            against_ceiling("skewed keys", Work { key: "floor(100000 * random() ^ 2)", ..short }).await;
+            against_ceiling("classic queue", Work { queue: "classic", ..plain }).await;
+            against_ceiling("stream", Work { queue: "stream", ..plain }).await;
+        }
+        "bodies" => {
+            against_ceiling("4 KiB", Work { bytes: 4 << 10, rows: 80_000, ..plain }).await;
+            against_ceiling("64 KiB", Work { bytes: 64 << 10, rows: 8_000, ..plain }).await;
+            against_ceiling("1 MiB", Work { bytes: 1 << 20, rows: 500, ..plain }).await;
+            against_ceiling("ten headers", Work { headers: 10, ..short }).await;
+        }
+        "hot" => {
+            against_ceiling("one key, strict", Work { key: "1", rows: 6_000, window: 1, ..plain }).await;
+            against_ceiling("one key, pipelined", Work { key: "1", rows: 300_000, ordering: "pipelined", ..plain })
+                .await;
+        }
+        "hindered" => {
+            against_plain(
+                short,
+                &Hindrance::ALL.map(|hindrance| (hindrance.name(), Work { hindrance: Some(hindrance), ..short })),
+            )
+            .await
+        }
+        "adopted" => {
+            let marked_by = |mark| Work { adopted_mark: Some(mark), ..plain };
+            against_plain(
+                plain,
+                &[("marked by UPDATE", marked_by("sent_at = now()")), ("marked by DELETE", marked_by("delete"))],
+            )
+            .await;
+        }
+        "latency" => {
+            for rate in [5, 500, 10_000] {
+                latency::report(&format!("{rate} rows/s"), rate, None).await;
+            }
+        }
+        "hindered-latency" => {
+            for hindrance in [&Hindrance::ALL[1..], &[Hindrance::HotKey]].concat() {
+                latency::report(hindrance.name(), 500, Some(hindrance)).await;
+            }
+        }
+        "large" => overhead::large_table().await,
+        "idle" => overhead::idle().await,
+        "producers" => overhead::producers().await,
+        _ => WORKLOADS.iter().for_each(|(name, what)| println!("  {name:18}{what}")),
+    }
+}
+
+/// A new database, and the queue `inbox` made anew as this kind.
+async fn fresh_world(queue: &str) -> World {
+    let world = World::on(&variable("DATABASE_URL"), Some(&variable("AMQP_URL"))).await;
+    for old in world
+        .texts("SELECT datname FROM pg_database WHERE datname LIKE 'test_%' AND datname <> current_database()")
+        .await
+    {
+        world.sql(&format!("DROP DATABASE {old} WITH (FORCE)")).await;
+    }
+    world.command(&["migrate"]).await.succeeded();
+    world.exchange("events", false, &[]).await;
+    fresh_queue(&world, queue).await;
+    world
+}
+
+async fn fresh_queue(world: &World, kind: &str) {
+    world.channel.queue_delete("inbox".into(), Default::default()).await.unwrap();
+    world.queue("inbox", kind, &[]).await;
+    world.bind("inbox", "events", "ok").await;
+}
+
+/// The CPU time of the backends that serve relays.
+async fn postgres_cpu_seconds(world: &World) -> f64 {
+    let pids = world.texts("SELECT pid FROM pg_stat_activity WHERE application_name = 'outbox-relay'").await;
+    pids.iter().map(|pid| support::cpu_seconds(pid.parse().unwrap())).sum()
+}
+
+fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+/// How often each measurement is made; the median is reported.
+fn rounds() -> usize {
+    std::env::var("BENCH_ROUNDS").map_or(3, |rounds| rounds.parse().expect("BENCH_ROUNDS is a number"))
+}

@@ -1,0 +1,102 @@
+//! What the relay costs when idle, on a large table, and to the producers.
+
+use std::{
+    process::Command,
+    time::{Duration, Instant},
+};
+
+use tokio::time::sleep;
+
+use crate::{
+    drain::{self, Work},
+    fresh_world, median, postgres_cpu_seconds, rounds,
+    support::{Process, World, cpu_seconds, variable},
+};
+
+pub async fn idle() {
+    let world = fresh_world("quorum").await;
+    let relay = world.relay().active().await;
+    world.insert_many(1, 20_000, 1000).await;
+    world.unpublished_becomes(0).await;
+    let alone = percent_of_a_core(&world, &relay).await;
+    println!("  {:26}relay {:.2}%  Postgres {:.2}% of a core", "one relay", alone[0], alone[1]);
+
+    let standbys: Vec<_> = (0..50).map(|_| world.relay()).collect();
+    world.number_becomes("SELECT count(*) FROM outbox.replicas WHERE ready", 51).await;
+    let crowd = percent_of_a_core(&world, &standbys[49]).await;
+    println!("  {:26}each {:.2}%  Postgres {:.2}% of a core for all", "fifty standbys", crowd[0], crowd[1] - alone[1]);
+}
+
+async fn percent_of_a_core(world: &World, relay: &Process) -> [f64; 2] {
+    const SECONDS: u64 = 30;
+    sleep(Duration::from_secs(6)).await;
+    let before = [cpu_seconds(relay.pid()), postgres_cpu_seconds(world).await];
+    sleep(Duration::from_secs(SECONDS)).await;
+    let after = [cpu_seconds(relay.pid()), postgres_cpu_seconds(world).await];
+    [0, 1].map(|figure| (after[figure] - before[figure]) / SECONDS as f64 * 100.0)
+}
+
+pub async fn large_table() {
+    let (world, plain) = drain::drain(Work::default()).await;
+    time_commands("250,000 rows", &world).await;
+
+    let world = fresh_world("quorum").await;
+    world
+        .sql("INSERT INTO outbox.messages (message_id, routing_key, payload, published_at) SELECT n, 'ok', '0', now() FROM generate_series(1, 10000000) n")
+        .await;
+    drain::fill(&world, Work { rows: 2_500_000, ..Work::default() }).await;
+    // An outbox that grew over days has been vacuumed; one filled a minute ago would be now.
+    world.sql("VACUUM outbox.messages").await;
+    time_commands("12.5 million rows", &world).await;
+    let figures = drain::watch(&world, &world.relay(), 500_000).await;
+    drain::print("2.5M pending, 10M published", "the plain rate", &[(figures, plain.rate)]);
+}
+
+async fn time_commands(size: &str, world: &World) {
+    let mut times = Vec::new();
+    for command in [&["migrate"][..], &["status"], &["doctor"], &["failed", "list"]] {
+        times.push((command.join(" "), timed(world.command(command)).await.1));
+    }
+    let (mut relay, start) = timed(world.relay().active()).await;
+    relay.metric_reaches("outbox_messages{state=\"published\"}", 1.0).await;
+    times.push(("start".into(), start));
+    times.push(("scrape".into(), timed(relay.get("/metrics")).await.1));
+    times.push(("stop".into(), timed(relay.stop()).await.1));
+    let times: Vec<_> = times.iter().map(|(name, took)| format!("{name} {} ms", took.as_millis())).collect();
+    println!("  {size:26}{}", times.join("  "));
+}
+
+async fn timed<T>(work: impl Future<Output = T>) -> (T, Duration) {
+    let started = Instant::now();
+    (work.await, started.elapsed())
+}
+
+pub async fn producers() {
+    // commit_delay pauses a commit while it holds its locks, as a slow disk does.
+    for (name, delay_micros) in [("fast commits", 0), ("1 ms commits", 1000)] {
+        let mut runs = Vec::new();
+        for _ in 0..rounds() {
+            runs.push([writer_rate(delay_micros, true).await, writer_rate(delay_micros, false).await]);
+        }
+        let share = median(runs.iter().map(|[with, without]| with / without));
+        println!(
+            "  {name:26}{:7.0} tx/s  {share:.2} of the rate with the trigger disabled",
+            median(runs.iter().map(|[with, _]| *with))
+        );
+    }
+}
+
+async fn writer_rate(commit_delay_micros: u32, has_trigger: bool) -> f64 {
+    let world = fresh_world("quorum").await;
+    if !has_trigger {
+        world.sql("ALTER TABLE outbox.messages DISABLE TRIGGER outbox_wake_relay").await;
+    }
+    let _relay = world.relay().active().await;
+    let script = "INSERT INTO outbox.messages (exchange, routing_key, ordering_key, payload)
+                  VALUES ('events', 'ok', gen_random_uuid(), to_json(repeat('x', 254)))";
+    let mut pgbench = Command::new(format!("{}/pgbench", variable("PG_BIN")));
+    pgbench.args(["-n", "-c32", "-T4", "-Mprepared", "-f", &world.file("insert.sql", script), &world.database_url]);
+    pgbench.env("PGOPTIONS", format!("-c commit_delay={commit_delay_micros} -c commit_siblings=0"));
+    let report = Process::spawn(&mut pgbench).finish().await.succeeded().stdout;
+    report.split("tps = ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
+}

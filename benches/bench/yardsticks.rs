@@ -1,0 +1,108 @@
+//! What the relay is measured against.
+
+use std::{
+    io::{BufReader, Write},
+    net::TcpStream,
+    time::{Duration, Instant},
+};
+
+use futures_util::future::try_join_all;
+use lapin::{BasicProperties, options::BasicPublishOptions};
+use sqlx::{Connection, Row};
+
+use crate::{
+    drain::Work,
+    support::{
+        World, port_of,
+        wire::{self, Frame, long, method, short},
+    },
+};
+
+/// Messages a second from a publisher with no database and no library, which writes the same
+/// ready-made frames again and again. It keeps to the relay's default caps.
+pub fn ceiling(amqp_url: &str, work: Work) -> f64 {
+    let mut socket = TcpStream::connect(("127.0.0.1", port_of(amqp_url))).unwrap();
+    socket.set_nodelay(true).unwrap();
+    let mut replies = BufReader::new(socket.try_clone().unwrap());
+    let handshake = [
+        b"AMQP\0\0\x09\x01".to_vec(),
+        method(0, (10, 11), &[&long(b""), &short("PLAIN"), &long(b"\0guest\0guest"), &short("en_US")]),
+        [method(0, (10, 31), &[&wire::tuning(0)]), method(0, (10, 40), &[&short("/"), &[0, 0]])].concat(),
+        method(1, (20, 10), &[&[0]]),
+        method(1, (85, 10), &[&[0]]),
+    ];
+    for request in handshake {
+        socket.write_all(&request).unwrap();
+        Frame::read(&mut replies).unwrap();
+    }
+
+    let window = work.window.min((16 << 20) / work.bytes);
+    let one = message(work);
+    let burst = one.repeat(window);
+    let (started, mut sent, mut confirmed) = (Instant::now(), 0, 0);
+    while confirmed < work.rows {
+        let room = (window - (sent - confirmed)).min(work.rows - sent);
+        if room >= (window / 4).min(work.rows - sent) {
+            socket.write_all(&burst[..room * one.len()]).unwrap();
+            sent += room;
+        }
+        let confirm = Frame::read(&mut replies).unwrap();
+        assert_eq!(confirm.method(), (60, 80), "expected basic.ack");
+        confirmed = confirmed.max(u64::from_be_bytes(confirm.payload[4..12].try_into().unwrap()) as usize);
+    }
+    work.rows as f64 / started.elapsed().as_secs_f64()
+}
+
+/// Persistent and mandatory, with a content type, a message id and the workload's headers.
+fn message(work: Work) -> Vec<u8> {
+    let header = |n| [short(&format!("header-{n}")), b"S".to_vec(), long(format!("value-{n}").as_bytes())].concat();
+    let (flags, headers) = match work.headers {
+        0 => (0x9080_u16, Vec::new()),
+        count => (0xb080, long(&(0..count).flat_map(header).collect::<Vec<_>>())),
+    };
+    let properties: [&[u8]; 7] = [
+        &[0, 60, 0, 0],
+        &(work.bytes as u64).to_be_bytes(),
+        &flags.to_be_bytes(),
+        &short("application/json"),
+        &headers,
+        &[2],
+        &short(&"0".repeat(36)),
+    ];
+    let mut frames = method(1, (60, 40), &[&[0, 0], &short("events"), &short("ok"), &[1]]);
+    frames.extend(wire::frame(wire::HEADER, 1, &properties.concat()));
+    frames.extend(vec![b'x'; work.bytes].chunks(131_064).flat_map(|chunk| wire::frame(wire::BODY, 1, chunk)));
+    frames
+}
+
+/// Messages a second from the usual loop: lock a batch, publish it, await the confirms, update, commit.
+pub async fn textbook_loop(world: &World, batch: i64) -> f64 {
+    const LOCK: &str = "SELECT id, message_id, payload::text FROM outbox.messages
+                        WHERE published_at IS NULL ORDER BY id LIMIT $1 FOR UPDATE SKIP LOCKED";
+    let mut database = world.session("SELECT").await;
+    world.channel.confirm_select(Default::default()).await.unwrap();
+    let (started, mut published) = (Instant::now(), 0);
+    while started.elapsed() < Duration::from_secs(5) {
+        let mut transaction = database.begin().await.unwrap();
+        let rows = sqlx::query(LOCK).bind(batch).fetch_all(&mut *transaction).await.unwrap();
+        let publishes = rows.iter().map(async |row| {
+            let properties =
+                BasicProperties::default().with_delivery_mode(2).with_message_id(row.get::<&str, _>(1).into());
+            let options = BasicPublishOptions { mandatory: true, immediate: false };
+            let body = row.get::<&str, _>(2).as_bytes();
+            world.channel.basic_publish("events".into(), "ok".into(), options, body, properties).await?.await
+        });
+        published += try_join_all(publishes).await.unwrap().len();
+        let ids: Vec<i64> = rows.iter().map(|row| row.get(0)).collect();
+        sqlx::query("UPDATE outbox.messages SET published_at = now() WHERE id = ANY($1)")
+            .bind(&ids)
+            .execute(&mut *transaction)
+            .await
+            .unwrap();
+        transaction.commit().await.unwrap();
+        if ids.is_empty() {
+            break;
+        }
+    }
+    published as f64 / started.elapsed().as_secs_f64()
+}

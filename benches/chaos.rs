@@ -1,0 +1,14 @@
+//! The long chaos run. See `scripts/dev chaos --help`.
+
+#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
+#[path = "../tests/relay/support/mod.rs"]
+mod support;
+
+use clap::Parser;
+use support::chaos::{Plan, run};
+
+#[tokio::main]
+async fn main() {
+    let plan = Plan::parse_from(std::env::args().filter(|argument| argument != "--bench"));
+    println!("{plan:?}: {:#?}", run(plan).await);
+}

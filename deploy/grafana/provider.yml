@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - { name: outbox-relay, type: file, options: { path: /etc/grafana/dashboards } }

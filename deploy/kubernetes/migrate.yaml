@@ -1,0 +1,27 @@
+# Run this with each new version, as a role that may create the schema.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: outbox-migrate
+spec:
+  ttlSecondsAfterFinished: 600
+  template:
+    spec:
+      restartPolicy: Never
+      automountServiceAccountToken: false
+      containers:
+        - name: migrate
+          image: outbox-relay:0.1.0
+          args: [migrate]
+          envFrom:
+            - secretRef: { name: outbox-migrate } # DATABASE_URL
+          resources:
+            requests: { cpu: 20m, memory: 16Mi }
+            limits: { memory: 64Mi }
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+            seccompProfile: { type: RuntimeDefault }

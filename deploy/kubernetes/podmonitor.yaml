@@ -1,0 +1,12 @@
+# For the Prometheus Operator. A pod's `outbox-relay` label names its table, and becomes `job`.
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: outbox-relay
+spec:
+  jobLabel: outbox-relay
+  selector:
+    matchExpressions:
+      - { key: outbox-relay, operator: Exists }
+  podMetricsEndpoints:
+    - { port: outbox-http, interval: 15s }

@@ -1,0 +1,57 @@
+# The replicas that share a table must share a `job` label, and those of another table must not.
+groups:
+  - name: outbox-relay
+    rules:
+      - alert: OutboxOldRow
+        expr: max by (job) (outbox_oldest_pending_age_seconds) > 300
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: A row has been due for more than five minutes.
+          runbook: docs/runbook.md#rows-are-late
+
+      - alert: OutboxNoProgress
+        expr: >
+          max by (job) (outbox_messages{state="pending"}) > 0
+          and sum by (job) (rate(outbox_published_total[2m])) == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: Rows are pending and none is being published.
+          runbook: docs/runbook.md#nothing-is-published
+
+      - alert: OutboxDeadRows
+        expr: max by (job) (outbox_messages{state="dead"}) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: Rows are dead, and hold their keys until someone retries or discards them.
+          runbook: docs/runbook.md#rows-are-dead
+
+      - alert: OutboxReturns
+        expr: sum by (job) (rate(outbox_publish_failures_total{reason="returned"}[3m])) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The broker keeps returning messages that no queue is bound to.
+          runbook: docs/runbook.md#rows-are-returned
+
+      - alert: OutboxBrokerBlocked
+        expr: max by (job) (outbox_broker_blocked) == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: A memory or disk alarm on the broker is blocking publishers.
+          runbook: docs/runbook.md#the-broker-is-blocked
+
+      # The look back catches one job whose relays have all gone; `absent` catches the last job.
+      - alert: OutboxNoActiveReplica
+        expr: >
+          (count by (job) (last_over_time(outbox_partitions_owned[6h]))
+          unless max by (job) (outbox_partitions_owned * outbox_broker_up * outbox_database_up) > 0)
+          or absent_over_time(outbox_partitions_owned[6h])
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: No relay has both a partition and its two links.
+          runbook: docs/runbook.md#no-replica-is-active

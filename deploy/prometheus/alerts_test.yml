@@ -1,0 +1,57 @@
+# promtool test rules deploy/prometheus/alerts_test.yml
+# All is well for ten minutes. Then each job but `well` gets one fault.
+rule_files: [alerts.yml]
+
+tests:
+  - interval: 1m
+    input_series:
+      - { series: 'outbox_oldest_pending_age_seconds{job="well"}', values: 0x10 400 0x20 }
+      - { series: 'outbox_oldest_pending_age_seconds{job="late"}', values: 0x10 60+60x20 }
+
+      - { series: 'outbox_messages{job="well", state="pending"}', values: 5x30 }
+      - { series: 'outbox_published_total{job="well", instance="a"}', values: 0+9x30 }
+      - { series: 'outbox_published_total{job="well", instance="b"}', values: 0x30 }
+      - { series: 'outbox_messages{job="stuck", state="pending"}', values: 0x10 5x20 }
+      - { series: 'outbox_published_total{job="stuck"}', values: 7x30 }
+
+      - { series: 'outbox_messages{job="well", state="dead"}', values: 0x30 }
+      - { series: 'outbox_messages{job="dead", state="dead"}', values: 0x10 1x20 }
+
+      - { series: 'outbox_publish_failures_total{job="well", reason="returned"}', values: 0x17 1x12 }
+      - { series: 'outbox_publish_failures_total{job="unbound", reason="returned"}', values: 0x10 1+1x20 }
+
+      - { series: 'outbox_broker_blocked{job="well"}', values: 0x30 }
+      - { series: 'outbox_broker_blocked{job="blocked"}', values: 0x10 1x20 }
+
+      - { series: 'outbox_partitions_owned{job="well", instance="a"}', values: 1x30 }
+      - { series: 'outbox_partitions_owned{job="well", instance="b"}', values: 0x30 }
+      - { series: 'outbox_broker_up{job="well", instance="a"}', values: 1x30 }
+      - { series: 'outbox_database_up{job="well", instance="a"}', values: 1x30 }
+      - { series: 'outbox_partitions_owned{job="cut-off"}', values: 1x30 }
+      - { series: 'outbox_broker_up{job="cut-off"}', values: 1x10 0x20 }
+      - { series: 'outbox_database_up{job="cut-off"}', values: 1x30 }
+      - { series: 'outbox_partitions_owned{job="gone"}', values: 1x10 stale }
+      - { series: 'outbox_broker_up{job="gone"}', values: 1x10 stale }
+      - { series: 'outbox_database_up{job="gone"}', values: 1x10 stale }
+    promql_expr_test:
+      - expr: count by (alertname, job) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples: []
+      - expr: count by (alertname, job) (max_over_time(ALERTS{alertstate="firing"}[30m]))
+        eval_time: 30m
+        exp_samples:
+          - { labels: '{alertname="OutboxOldRow", job="late"}', value: 1 }
+          - { labels: '{alertname="OutboxNoProgress", job="stuck"}', value: 1 }
+          - { labels: '{alertname="OutboxDeadRows", job="dead"}', value: 1 }
+          - { labels: '{alertname="OutboxReturns", job="unbound"}', value: 1 }
+          - { labels: '{alertname="OutboxBrokerBlocked", job="blocked"}', value: 1 }
+          - { labels: '{alertname="OutboxNoActiveReplica", job="cut-off"}', value: 1 }
+          - { labels: '{alertname="OutboxNoActiveReplica", job="gone"}', value: 1 }
+
+  - interval: 1m
+    input_series: []
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 2m
+        exp_samples:
+          - { labels: '{alertname="OutboxNoActiveReplica"}', value: 1 }

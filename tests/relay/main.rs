@@ -1,0 +1,21 @@
+//! The relay's binary against real servers. Run these through `scripts/dev test`.
+
+mod adopted;
+mod bad_rows;
+mod chaos;
+mod commands;
+mod delivery;
+mod deployment;
+mod duplicates;
+mod examples;
+mod failover;
+mod harm;
+mod loss;
+mod order;
+mod presets;
+mod replicas;
+mod settings;
+mod status_page;
+mod support;
+mod tls;
+mod traces;

@@ -1,0 +1,293 @@
+//! Three relays, a three-node cluster and busy writers, under a seeded schedule of faults.
+
+mod check;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use nix::sys::signal::Signal;
+use sqlx::{AssertSqlSafe, Connection, PgConnection, Row};
+use tokio::time::sleep;
+
+pub use self::check::Verdict;
+use super::{Process, Proxy, Server, World, at_port, cluster, eventually, port_of};
+
+const WINDOW: usize = 256;
+const PARTITIONS: usize = 2;
+const WRITERS: u64 = 4;
+const KEYS: i32 = 400;
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum TableStyle {
+    BuiltIn,
+    AdoptedUpdate,
+    AdoptedDelete,
+}
+
+#[derive(Clone, Copy, Debug, clap::Parser)]
+pub struct Plan {
+    #[arg(long, default_value_t = 1)]
+    pub seed: u64,
+    #[arg(long, default_value_t = 1_000_000)]
+    pub messages: usize,
+    #[arg(long, default_value_t = 200)]
+    pub faults: usize,
+    #[arg(long, value_enum, default_value_t = TableStyle::BuiltIn)]
+    pub table: TableStyle,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    KillRelay,
+    FreezeRelay,
+    CutBrokerLink,
+    CutDatabaseLink,
+    RemoveBinding,
+    CrashPostgres,
+    KillNode,
+    FreezeNode,
+}
+
+/// Each round of the schedule is this list, shuffled. Nodes are slow to restart, so they go less often.
+const ROUND: [Fault; 11] = {
+    use Fault::*;
+    [
+        KillRelay,
+        KillRelay,
+        FreezeRelay,
+        CutBrokerLink,
+        CutBrokerLink,
+        CutDatabaseLink,
+        RemoveBinding,
+        RemoveBinding,
+        CrashPostgres,
+        KillNode,
+        FreezeNode,
+    ]
+};
+
+struct Relay {
+    process: Process,
+    database: Proxy,
+    nodes: Vec<Proxy>,
+}
+
+/// The writers stay just ahead of the schedule, so that every fault meets traffic.
+#[derive(Default)]
+struct Progress {
+    committed: AtomicUsize,
+    allowed: AtomicUsize,
+}
+
+struct Chaos {
+    world: World,
+    relays: Vec<Relay>,
+    postgres: Server,
+    nodes: Vec<Server>,
+    random: fastrand::Rng,
+}
+
+/// Panics if a promise was broken.
+pub async fn run(plan: Plan) -> Verdict {
+    let mut chaos = Chaos::start(plan).await;
+    let progress = Arc::new(Progress::default());
+    let writers: Vec<_> = (0..WRITERS)
+        .map(|number| tokio::spawn(write(chaos.world.database_url.clone(), plan, number, progress.clone())))
+        .collect();
+
+    let (mut fault_starts, mut schedule) = (Vec::new(), Vec::new());
+    for number in 1..=plan.faults {
+        if schedule.is_empty() {
+            schedule = ROUND.to_vec();
+            chaos.random.shuffle(&mut schedule);
+        }
+        let fault = schedule.pop().unwrap();
+        let depth = chaos.depth().await;
+        fault_starts.push(depth);
+        progress.allowed.store((plan.messages * number).div_ceil(plan.faults), Relaxed);
+        let is_written = || progress.committed.load(Relaxed) >= progress.allowed.load(Relaxed);
+        eventually("messages flow", async || is_written() || chaos.depth().await > depth).await;
+        println!(
+            "fault {number}: {fault:?}, with {} committed and {depth} in the queue",
+            progress.committed.load(Relaxed)
+        );
+        chaos.inject(fault).await;
+    }
+    for writer in writers {
+        writer.await.unwrap();
+    }
+
+    let unpublished = match plan.table {
+        TableStyle::BuiltIn => "SELECT count(*) FROM outbox.messages WHERE published_at IS NULL",
+        _ => "SELECT count(*) FROM events WHERE sent_at IS NULL",
+    };
+    let mut left = chaos.world.number(unpublished).await;
+    while left > 0 {
+        let before = left;
+        eventually("the backlog shrinks", async || {
+            left = chaos.world.number(unpublished).await;
+            left < before
+        })
+        .await;
+    }
+    for relay in &mut chaos.relays {
+        assert!(relay.process.is_running(), "a relay ended by itself: {}", relay.process.log());
+    }
+    chaos.relays.clear();
+
+    let mut received = Vec::new();
+    chaos.world.reconnect(&chaos.nodes[0].url()).await;
+    chaos
+        .world
+        .drain_each("inbox", |delivery| received.push(delivery.properties.message_id().clone().unwrap().to_string()))
+        .await;
+    let committed = chaos.world.sql("SELECT message_id, key, number FROM written").await;
+    let committed = committed.iter().map(|row| (row.get(0), (row.get(1), row.get(2)))).collect();
+    let verdict = check::check(&committed, &received, &fault_starts);
+    // Every row is marked by now, so a missing row is also one that was marked without arriving.
+    let is_whole = verdict.missing + verdict.never_committed + verdict.out_of_order == 0;
+    assert!(is_whole && verdict.most_duplicates_in_one_fault <= 2 * WINDOW * PARTITIONS, "{plan:?}: {verdict:#?}");
+    verdict
+}
+
+impl Chaos {
+    async fn start(plan: Plan) -> Self {
+        let (postgres, nodes) = tokio::join!(Server::started("postgres", ""), cluster());
+        let mut world = World::on(&postgres.url(), Some(&nodes[0].url())).await.furnished().await;
+        world.bind("inbox", "events", "fragile").await;
+        world
+            .sql(&format!(
+                "CREATE TABLE aggregates AS SELECT key, 0::int8 AS last FROM generate_series(1, {KEYS}) key;
+                 ALTER TABLE aggregates ADD PRIMARY KEY (key);
+                 CREATE TABLE written (message_id text, key int, number int8);
+                 CREATE TABLE events (id text, topic text, aggregate text, body jsonb, sent_at timestamptz)"
+            ))
+            .await;
+        if let TableStyle::AdoptedUpdate | TableStyle::AdoptedDelete = plan.table {
+            let mark = if let TableStyle::AdoptedDelete = plan.table { "delete" } else { "sent_at = now()" };
+            world.configure(&format!(
+                "[table]\nname = 'events'\nposition = 'seq'\npending = 'sent_at IS NULL'\nmark = '{mark}'\n[table.columns]\n\
+                 message_id = 'id'\nexchange = \"'events'\"\nrouting_key = 'topic'\nordering_key = 'aggregate'\npayload = 'body'"
+            ));
+            world.command(&["migrate", "--alter-table"]).await.succeeded();
+        }
+        world.retry_quickly().set("relay.max_unconfirmed", WINDOW).set("relay.partitions", PARTITIONS);
+        let mut relays = Vec::new();
+        for first_node in 0..3 {
+            let database = Proxy::to(&world.database_url);
+            let nodes: Vec<_> = (0..3).map(|node| Proxy::to(&nodes[(first_node + node) % 3].url())).collect();
+            relays.push(Relay { process: start_relay(&mut world, &database, &nodes), database, nodes });
+        }
+        Self { world, relays, postgres, nodes, random: fastrand::Rng::with_seed(plan.seed) }
+    }
+
+    async fn depth(&mut self) -> usize {
+        let passive = lapin::options::QueueDeclareOptions { passive: true, ..Default::default() };
+        let mut depth = None;
+        eventually("the queue has a leader", async || {
+            match self.world.channel.queue_declare("inbox".into(), passive, Default::default()).await {
+                Ok(queue) => depth = Some(queue.message_count() as usize),
+                Err(_) => self.world.reconnect(&self.nodes[0].url()).await,
+            }
+            depth.is_some()
+        })
+        .await;
+        depth.unwrap()
+    }
+
+    /// Causes the fault, lets it last, and mends it.
+    async fn inject(&mut self, fault: Fault) {
+        let (brief, past_a_lease) =
+            (Duration::from_millis(self.random.u64(100..1000)), Duration::from_millis(self.random.u64(2000..5500)));
+        let (victim, is_silent) = (self.random.usize(..3), self.random.bool());
+        let (relay, node) = (&mut self.relays[victim], &mut self.nodes[victim]);
+        match fault {
+            Fault::KillRelay => {
+                relay.process.kill();
+                sleep(brief).await;
+                relay.process = start_relay(&mut self.world, &relay.database, &relay.nodes);
+            }
+            Fault::FreezeRelay => {
+                relay.process.signal(Signal::SIGSTOP);
+                sleep(past_a_lease).await;
+                relay.process.signal(Signal::SIGCONT);
+            }
+            Fault::CutBrokerLink | Fault::CutDatabaseLink => {
+                let links = if let Fault::CutBrokerLink = fault {
+                    &relay.nodes[..]
+                } else {
+                    std::slice::from_ref(&relay.database)
+                };
+                links.iter().for_each(if is_silent { Proxy::freeze_all } else { Proxy::go_down });
+                sleep(brief).await;
+                links.iter().for_each(Proxy::cut);
+                links.iter().for_each(Proxy::come_up);
+            }
+            Fault::RemoveBinding => {
+                self.world.unbind("inbox", "events", "fragile").await;
+                sleep(brief).await;
+                self.world.bind("inbox", "events", "fragile").await;
+            }
+            Fault::CrashPostgres => {
+                self.postgres.crash();
+                self.postgres.start().await;
+            }
+            Fault::KillNode => {
+                node.crash();
+                node.start().await;
+            }
+            Fault::FreezeNode => {
+                node.signal(Signal::SIGSTOP);
+                sleep(past_a_lease).await;
+                node.signal(Signal::SIGCONT);
+            }
+        }
+    }
+}
+
+fn start_relay(world: &mut World, database: &Proxy, nodes: &[Proxy]) -> Process {
+    let urls: Vec<_> = nodes.iter().map(|node| at_port(&world.amqp_url, port_of(&node.url))).collect();
+    world.set("DATABASE_URL", &database.url).set("AMQP_URL", urls.join(",")).relay()
+}
+
+/// Takes a key's lock, adds rows to it, and commits late or rolls back now and then.
+async fn write(url: String, plan: Plan, writer: u64, progress: Arc<Progress>) {
+    let mut random = fastrand::Rng::with_seed(plan.seed * WRITERS + writer);
+    let into_outbox = match plan.table {
+        TableStyle::BuiltIn => {
+            "outbox.messages (exchange, message_id, routing_key, ordering_key, payload) SELECT 'events',"
+        }
+        _ => "events (id, topic, aggregate, body) SELECT",
+    };
+    let mut connection = None;
+    while progress.committed.load(Relaxed) < plan.messages {
+        if connection.is_none() {
+            connection = PgConnection::connect(&url).await.ok();
+        }
+        let is_allowed = progress.committed.load(Relaxed) < progress.allowed.load(Relaxed);
+        let Some(session) = connection.as_mut().filter(|_| is_allowed) else {
+            sleep(Duration::from_millis(10)).await;
+            continue;
+        };
+        let (key, rows, commits) = (random.i32(1..=KEYS), random.usize(1..20), random.u8(..10) > 0);
+        let delay = if random.u8(..200) == 0 { 0.6 } else { random.f64() * 0.004 };
+        let transaction = format!(
+            "BEGIN;
+             WITH locked AS (UPDATE aggregates SET last = last + {rows} WHERE key = {key} RETURNING last),
+             made AS (INSERT INTO written SELECT gen_random_uuid(), {key}, generate_series(last - {rows} + 1, last) FROM locked RETURNING *)
+             INSERT INTO {into_outbox} message_id, CASE WHEN number % 5 = 0 THEN 'fragile' ELSE 'ok' END, key, to_jsonb(number)
+             FROM made ORDER BY number;
+             SELECT pg_sleep({delay}); {}",
+            if commits { "COMMIT" } else { "ROLLBACK" }
+        );
+        match sqlx::raw_sql(AssertSqlSafe(transaction)).execute(session).await {
+            Ok(_) => drop(progress.committed.fetch_add(if commits { rows } else { 0 }, Relaxed)),
+            Err(_) => connection = None,
+        }
+    }
+}

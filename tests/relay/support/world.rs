@@ -1,0 +1,283 @@
+//! A database and a vhost of one test's own.
+
+use std::{collections::BTreeMap, process::Command, time::Duration};
+
+use futures_util::StreamExt;
+use lapin::{
+    Channel, ConnectionProperties, ExchangeKind,
+    message::Delivery,
+    options::{BasicConsumeOptions, ExchangeDeclareOptions, QueueDeclareOptions},
+    types::{AMQPValue, FieldTable},
+};
+use serde_json::{Value, json};
+use sqlx::{AssertSqlSafe, Connection, PgConnection, Row, postgres::PgRow};
+use tempfile::TempDir;
+
+use super::{Finished, PATIENCE, Process, eventually, http_get, variable};
+
+pub struct World {
+    pub name: String,
+    pub database_url: String,
+    pub amqp_url: String,
+    pub directory: TempDir,
+    pub channel: Channel,
+    connection: lapin::Connection,
+    environment: BTreeMap<String, String>,
+    database: tokio::sync::Mutex<PgConnection>,
+}
+
+impl World {
+    /// Migrated, with the topic exchange `events` whose keys `ok.#` reach the quorum queue `inbox`.
+    pub async fn new() -> Self {
+        Self::bare().await.furnished().await
+    }
+
+    pub async fn bare() -> Self {
+        Self::on(&variable("DATABASE_URL"), None).await
+    }
+
+    /// On this Postgres, and in this vhost or else a new one on the shared broker.
+    pub async fn on(postgres_url: &str, amqp_url: Option<&str>) -> Self {
+        let name = format!("test_{:x}", fastrand::u64(..));
+        let mut admin = PgConnection::connect(postgres_url).await.unwrap();
+        sqlx::raw_sql(AssertSqlSafe(format!("CREATE DATABASE {name}"))).execute(&mut admin).await.unwrap();
+        let database_url = format!("{}/{name}", postgres_url.strip_suffix("/postgres").unwrap());
+        if amqp_url.is_none() {
+            manage(&format!("vhosts/{name}"), json!({})).await;
+        }
+        let amqp_url = amqp_url.map_or_else(|| variable("AMQP_URL").replace("%2f", &name), str::to_owned);
+        let connection = connect(&amqp_url).await;
+        let environment =
+            [("DATABASE_URL", &*database_url), ("AMQP_URL", &amqp_url), ("OUTBOX__HTTP__LISTEN", "127.0.0.1:0")];
+        Self {
+            environment: environment.map(|(name, value)| (name.to_owned(), value.to_owned())).into(),
+            database: PgConnection::connect(&database_url).await.unwrap().into(),
+            channel: connection.create_channel().await.unwrap(),
+            directory: TempDir::new().unwrap(),
+            connection,
+            name,
+            database_url,
+            amqp_url,
+        }
+    }
+
+    pub async fn furnished(self) -> Self {
+        self.command(&["migrate"]).await.succeeded();
+        self.exchange("events", false, &[]).await;
+        self.queue("inbox", "quorum", &[]).await;
+        self.bind("inbox", "events", "ok.#").await;
+        self
+    }
+
+    /// For the relays and commands started from now on. `name` is a setting or a variable.
+    pub fn set(&mut self, name: &str, value: impl ToString) -> &mut Self {
+        let as_setting = || format!("OUTBOX__{}", name.replace('.', "__").to_uppercase());
+        self.environment.insert(if name.contains('.') { as_setting() } else { name.to_owned() }, value.to_string());
+        self
+    }
+
+    pub fn retry_quickly(&mut self) -> &mut Self {
+        self.set("retry.initial_backoff", "20ms").set("retry.max_backoff", "200ms").set("retry.max_attempts", 100_000)
+    }
+
+    pub fn file(&self, name: &str, contents: impl AsRef<[u8]>) -> String {
+        let path = self.directory.path().join(name);
+        std::fs::write(&path, contents).unwrap();
+        path.display().to_string()
+    }
+
+    pub fn configure(&mut self, toml: &str) -> &mut Self {
+        let path = self.file("settings.toml", toml);
+        self.set("OUTBOX_CONFIG", path)
+    }
+
+    pub fn spawn_program(&self, program: impl AsRef<std::ffi::OsStr>, arguments: &[&str]) -> Process {
+        Process::spawn(
+            Command::new(program).args(arguments).env_clear().envs(&self.environment).current_dir(&self.directory),
+        )
+    }
+
+    pub fn spawn(&self, arguments: &[&str]) -> Process {
+        self.spawn_program(env!("CARGO_BIN_EXE_outbox-relay"), arguments)
+    }
+
+    pub fn relay(&self) -> Process {
+        self.spawn(&["run"])
+    }
+
+    pub async fn command(&self, arguments: &[&str]) -> Finished {
+        self.spawn(arguments).finish().await
+    }
+
+    pub async fn relay_all(&self) -> Finished {
+        self.command(&["run", "--until-empty"]).await
+    }
+
+    pub async fn sql(&self, sql: &str) -> Vec<PgRow> {
+        let mut database = self.database.lock().await;
+        if database.ping().await.is_err() {
+            *database = PgConnection::connect(&self.database_url).await.unwrap();
+        }
+        sqlx::raw_sql(AssertSqlSafe(sql))
+            .fetch_all(&mut *database)
+            .await
+            .unwrap_or_else(|error| panic!("{error}: {sql}"))
+    }
+
+    /// Another connection, after running this SQL on it.
+    pub async fn session(&self, sql: &str) -> PgConnection {
+        let mut session = PgConnection::connect(&self.database_url).await.unwrap();
+        sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut session).await.unwrap();
+        session
+    }
+
+    pub async fn texts(&self, sql: &str) -> Vec<String> {
+        self.sql(sql).await.iter().map(|row| row.get_unchecked::<Option<String>, _>(0).unwrap_or_default()).collect()
+    }
+
+    pub async fn number(&self, sql: &str) -> i64 {
+        self.texts(sql).await[0].parse().unwrap()
+    }
+
+    pub async fn number_becomes(&self, sql: &str, expected: i64) -> Duration {
+        eventually(&format!("`{sql}` gives {expected}"), async || self.number(sql).await == expected).await
+    }
+
+    /// One row for `events` whose payload is this number.
+    pub fn insertion(routing_key: &str, key: &str, number: i64) -> String {
+        format!(
+            "INSERT INTO outbox.messages (exchange, routing_key, ordering_key, payload)
+             VALUES ('events', '{routing_key}', nullif('{key}', ''), '{number}')"
+        )
+    }
+
+    pub async fn insert(&self, routing_key: &str, key: &str, number: i64) {
+        self.sql(&Self::insertion(routing_key, key, number)).await;
+    }
+
+    /// Routable rows with the payloads `first..=last`, in `keys` keys by remainder.
+    pub async fn insert_many(&self, first: i64, last: i64, keys: i64) {
+        self.sql(&format!(
+            "INSERT INTO outbox.messages (exchange, routing_key, ordering_key, payload)
+             SELECT 'events', 'ok', n % nullif({keys}, 0), to_json(n) FROM generate_series({first}, {last}) n"
+        ))
+        .await;
+    }
+
+    pub async fn unpublished(&self) -> i64 {
+        self.number("SELECT count(*) FROM outbox.messages WHERE published_at IS NULL").await
+    }
+
+    pub async fn unpublished_becomes(&self, expected: i64) -> Duration {
+        self.number_becomes("SELECT count(*) FROM outbox.messages WHERE published_at IS NULL", expected).await
+    }
+
+    pub async fn states(&self) -> Vec<String> {
+        self.texts("SELECT state FROM outbox.unpublished ORDER BY id").await
+    }
+
+    pub async fn reconnect(&mut self, amqp_url: &str) {
+        self.connection = connect(amqp_url).await;
+        self.channel = self.connection.create_channel().await.unwrap();
+    }
+
+    pub async fn exchange(&self, name: &str, internal: bool, arguments: &[(&str, AMQPValue)]) {
+        let options = ExchangeDeclareOptions { durable: true, internal, ..Default::default() };
+        self.channel.exchange_declare(name.into(), ExchangeKind::Topic, options, table(arguments)).await.unwrap();
+    }
+
+    pub async fn queue(&self, name: &str, kind: &str, arguments: &[(&str, AMQPValue)]) {
+        let mut arguments = table(arguments);
+        arguments.insert("x-queue-type".into(), AMQPValue::LongString(kind.into()));
+        self.channel.queue_declare(name.into(), QueueDeclareOptions::durable(), arguments).await.unwrap();
+    }
+
+    pub async fn bind(&self, queue: &str, exchange: &str, key: &str) {
+        self.channel
+            .queue_bind(queue.into(), exchange.into(), key.into(), Default::default(), table(&[]))
+            .await
+            .unwrap();
+    }
+
+    pub async fn unbind(&self, queue: &str, exchange: &str, key: &str) {
+        self.channel.queue_unbind(queue.into(), exchange.into(), key.into(), table(&[])).await.unwrap();
+    }
+
+    /// The messages that are ready, so not those that a consumer has.
+    pub async fn depth(&self, queue: &str) -> usize {
+        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+        self.channel.queue_declare(queue.into(), passive, table(&[])).await.unwrap().message_count() as usize
+    }
+
+    /// Everything in the queue now, in order. A message sent after it shows where that ends.
+    pub async fn drain(&self, queue: &str) -> Vec<Delivery> {
+        let mut deliveries = Vec::new();
+        self.drain_each(queue, |delivery| deliveries.push(delivery)).await;
+        deliveries
+    }
+
+    pub async fn drain_each(&self, queue: &str, mut take: impl FnMut(Delivery)) {
+        const END: &[u8] = b"the end of the queue";
+        let channel = self.connection.create_channel().await.unwrap();
+        channel.basic_qos(1000, Default::default()).await.unwrap();
+        let from_the_start = [("x-stream-offset", AMQPValue::LongString("first".into()))];
+        let arguments = table(if queue == "stream" { &from_the_start } else { &[] });
+        let mut consumer =
+            channel.basic_consume(queue.into(), "".into(), BasicConsumeOptions::default(), arguments).await.unwrap();
+        channel.basic_publish("".into(), queue.into(), Default::default(), END, Default::default()).await.unwrap();
+        loop {
+            let delivery = tokio::time::timeout(PATIENCE, consumer.next()).await.unwrap().unwrap().unwrap();
+            if delivery.data == END || delivery.delivery_tag % 200 == 0 {
+                delivery.ack(lapin::options::BasicAckOptions { multiple: true }).await.unwrap();
+            }
+            if delivery.data == END {
+                return channel.close(200, "".into()).await.unwrap();
+            }
+            take(delivery);
+        }
+    }
+
+    /// The payloads in `inbox`, which are numbers.
+    pub async fn received(&self) -> Vec<i64> {
+        numbers(&self.drain("inbox").await)
+    }
+
+    /// How many channels the vhost has, as far as the broker's statistics have caught up.
+    pub async fn open_channels(&self) -> usize {
+        let (_, list) = http_get(management_url(&format!("vhosts/{}/channels", self.name))).await.unwrap();
+        serde_json::from_str::<Vec<Value>>(&list).unwrap().len()
+    }
+
+    /// The URL of a new account that may do nothing but write to these exchanges.
+    pub async fn write_only_account(&self, exchanges: &str, password: &str) -> String {
+        manage(&format!("users/{}", self.name), json!({ "password": password, "tags": "" })).await;
+        manage(
+            &format!("permissions/{0}/{0}", self.name),
+            json!({ "configure": "^$", "read": "^$", "write": exchanges }),
+        )
+        .await;
+        self.amqp_url.replace("guest:guest", &format!("{}:{password}", self.name))
+    }
+}
+
+pub fn numbers(deliveries: &[Delivery]) -> Vec<i64> {
+    deliveries.iter().map(|delivery| String::from_utf8_lossy(&delivery.data).parse().unwrap()).collect()
+}
+
+fn table(arguments: &[(&str, AMQPValue)]) -> FieldTable {
+    arguments.iter().map(|(name, value)| ((*name).into(), value.clone())).collect::<BTreeMap<_, _>>().into()
+}
+
+async fn connect(url: &str) -> lapin::Connection {
+    lapin::Connection::connect(url, ConnectionProperties::default()).await.unwrap()
+}
+
+fn management_url(path: &str) -> String {
+    format!("{}/api/{path}", variable("DEV_MANAGEMENT_URL").replace("://", "://guest:guest@"))
+}
+
+async fn manage(path: &str, body: Value) {
+    let url = management_url(path);
+    let put = move || ureq::put(url).config().proxy(None).build().send_json(body).map(drop);
+    tokio::task::spawn_blocking(put).await.unwrap().unwrap();
+}
