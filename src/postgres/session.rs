@@ -22,9 +22,9 @@ const DUPLICATE_STATEMENT: &str = "42P05";
 pub const LOCK_TIMEOUT: &str = "55P03";
 
 /// A serializable reader could fail a producer's commit. With row security off, a policy that
-/// would hide rows raises an error instead.
-const SAFE_SETTINGS: &str =
-    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL row_security = off; SET LOCAL jit = off;";
+/// would hide rows raises an error instead. Times come as floats, and must not be rounded.
+const SAFE_SETTINGS: &str = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL row_security = off; \
+    SET LOCAL jit = off; SET LOCAL extra_float_digits = 1;";
 /// A queue's statistics are nearly always wrong, so plans must not depend on them.
 const INDEX_PLANS: &str = "SET LOCAL plan_cache_mode = force_generic_plan; SET LOCAL enable_seqscan = off; \
     SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off; SET LOCAL max_parallel_workers_per_gather = 0;";

@@ -138,12 +138,11 @@ async fn publishes_that_a_link_swallows_are_marked_only_once_resent() {
 async fn every_marked_row_survives_a_killed_broker_and_a_restarted_one() {
     let mut broker = Server::started("rabbitmq", "").await;
     let mut world = World::on(&variable("DATABASE_URL"), Some(&broker.url())).await.furnished().await;
+    world.queue("classic", "classic", &[]).await;
+    world.bind("classic", "events", "ok").await;
     let relay = world.relay();
-    for (queue, first) in [("inbox", 1), ("classic", 20_001)] {
-        if queue == "classic" {
-            world.queue("classic", "classic", &[]).await;
-            world.bind("classic", "events", "ok").await;
-        }
+    // The clean restart comes first: RabbitMQ loses a quorum queue that is seconds old when killed.
+    for (queue, first) in [("classic", 1), ("inbox", 20_001)] {
         world.insert_many(first, first + 19_999, 100).await;
         relay.metric_reaches("outbox_published_total", first as f64 + 1000.0).await;
         if queue == "classic" {
@@ -154,7 +153,7 @@ async fn every_marked_row_survives_a_killed_broker_and_a_restarted_one() {
         broker.start().await;
         world.unpublished_becomes(0).await;
         world.reconnect(&broker.url()).await;
-        assert_eq!(BTreeSet::from_iter(numbers(&world.drain(queue).await)), (first..first + 20_000).collect());
+        assert_eq!(BTreeSet::from_iter(numbers(&world.drain(queue).await)), (1..first + 20_000).collect());
     }
 }
 

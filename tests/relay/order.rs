@@ -73,7 +73,7 @@ async fn order_holds_while_a_full_queue_refuses_some_rows() {
     world.insert_many(1, 120, 4).await;
     let relay = world.retry_quickly().relay();
     relay.metric_reaches("outbox_publish_failures_total{reason=\"nacked\"}", 4.0).await;
-    assert_eq!(world.unpublished().await, 113);
+    world.unpublished_becomes(113).await;
 
     let mut received = Vec::new();
     eventually("every row has arrived", async || {

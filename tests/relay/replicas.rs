@@ -99,10 +99,11 @@ async fn two_relays_work_through_stock_pgbouncer_and_leak_no_setting() {
     let pooled = at_port(&world.database_url, pooler.port);
     world.set("DATABASE_URL", &pooled).set("relay.partitions", 2);
     let world = world.furnished().await;
+    // PgBouncer sets the first five itself, and Postgres resets the last for each transaction.
     let script = world.file(
         "other.sql",
         "SELECT 1 / (NOT EXISTS (SELECT FROM pg_settings WHERE source = 'session' AND name <> ALL(
-             '{application_name,client_encoding,DateStyle,TimeZone,standard_conforming_strings}')))::int,
+             '{application_name,client_encoding,DateStyle,TimeZone,standard_conforming_strings,transaction_isolation}')))::int,
                 1 / (NOT EXISTS (SELECT FROM pg_listening_channels()))::int, pg_sleep(0.002)",
     );
     let pgbench = format!("{}/pgbench", crate::support::variable("PG_BIN"));
