@@ -1,7 +1,8 @@
 -- No constraint checks a message's fields: a bad row must fail alone, later, and not fail the
 -- producer's transaction. The one exception is a row without exactly one body.
 CREATE TABLE {schema}.messages (
-    id               bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    -- Marking adds a second entry for each row. With room for it, no page has to split.
+    id               bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY WITH (fillfactor = 48),
     created_at       timestamptz NOT NULL DEFAULT now(),
     available_at     timestamptz,
     published_at     timestamptz,

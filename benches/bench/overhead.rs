@@ -53,6 +53,8 @@ pub async fn large_table() {
 }
 
 async fn time_commands(size: &str, world: &World) {
+    // A relay that was killed has left its lease.
+    world.sql("DELETE FROM outbox.replicas").await;
     let mut times = Vec::new();
     for command in [&["migrate"][..], &["status"], &["doctor"], &["failed", "list"]] {
         times.push((command.join(" "), timed(world.command(command)).await.1));

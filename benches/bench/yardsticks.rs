@@ -53,14 +53,14 @@ pub fn ceiling(amqp_url: &str, work: Work) -> f64 {
     work.rows as f64 / started.elapsed().as_secs_f64()
 }
 
-/// Persistent and mandatory, with a content type, a message id and the workload's headers.
+/// Persistent and mandatory, with the properties that the relay sends and the workload's headers.
 fn message(work: Work) -> Vec<u8> {
     let header = |n| [short(&format!("header-{n}")), b"S".to_vec(), long(format!("value-{n}").as_bytes())].concat();
     let (flags, headers) = match work.headers {
-        0 => (0x9080_u16, Vec::new()),
-        count => (0xb080, long(&(0..count).flat_map(header).collect::<Vec<_>>())),
+        0 => (0x90c8_u16, Vec::new()),
+        count => (0xb0c8, long(&(0..count).flat_map(header).collect::<Vec<_>>())),
     };
-    let properties: [&[u8]; 7] = [
+    let properties: [&[u8]; 9] = [
         &[0, 60, 0, 0],
         &(work.bytes as u64).to_be_bytes(),
         &flags.to_be_bytes(),
@@ -68,6 +68,8 @@ fn message(work: Work) -> Vec<u8> {
         &headers,
         &[2],
         &short(&"0".repeat(36)),
+        &1_800_000_000_u64.to_be_bytes(),
+        &short("outbox-relay:123456"),
     ];
     let mut frames = method(1, (60, 40), &[&[0, 0], &short("events"), &short("ok"), &[1]]);
     frames.extend(wire::frame(wire::HEADER, 1, &properties.concat()));

@@ -27,7 +27,7 @@ impl LaneId {
 }
 
 pub struct Queued {
-    pub row: Row,
+    pub row: Box<Row>,
     pub bytes: usize,
     pub losses: super::triage::Losses,
 }
@@ -40,7 +40,7 @@ pub struct Tally {
 
 #[derive(Default)]
 struct Lane {
-    queue: VecDeque<Box<Queued>>,
+    queue: VecDeque<Queued>,
     bytes: usize,
     unconfirmed: usize,
     /// The key's rows above this id are still to be read.
@@ -101,7 +101,7 @@ impl Lanes {
     }
 
     pub fn queued(&self) -> impl Iterator<Item = &Row> {
-        self.lanes.values().flat_map(|lane| lane.queue.iter().map(|queued| &queued.row))
+        self.lanes.values().flat_map(|lane| lane.queue.iter().map(|queued| &*queued.row))
     }
 
     /// Whether a row that the scan found can join its lane without overtaking an unread one.
@@ -118,8 +118,8 @@ impl Lanes {
         self.lanes.get(&LaneId::Key(key)).is_some_and(|lane| lane.behind.is_some())
     }
 
-    pub fn push(&mut self, row: Row) {
-        let queued = Box::new(Queued { bytes: row.bytes(), losses: Default::default(), row });
+    pub fn push(&mut self, row: Box<Row>) {
+        let queued = Queued { bytes: row.bytes(), losses: Default::default(), row };
         self.change(LaneId::of(queued.row.id, queued.row.key), |lane| lane.insert(queued));
     }
 
@@ -201,7 +201,7 @@ impl Lanes {
         });
     }
 
-    pub fn take_head(&mut self, id: LaneId, stall: bool) -> Box<Queued> {
+    pub fn take_head(&mut self, id: LaneId, stall: bool) -> Queued {
         self.change(id, |lane| {
             let head = lane.queue.pop_front().expect("the caller has seen the head");
             lane.bytes -= head.bytes;
@@ -217,7 +217,7 @@ impl Lanes {
     }
 
     /// Queues a row to be sent again. False if it was dropped, being held by an earlier failure.
-    pub fn put_back(&mut self, queued: Box<Queued>) -> bool {
+    pub fn put_back(&mut self, queued: Queued) -> bool {
         self.change(LaneId::of(queued.row.id, queued.row.key), |lane| {
             lane.unconfirmed -= 1;
             lane.stalled = true;
@@ -303,7 +303,7 @@ impl Lane {
         self.unconfirmed == 0 || (pipelined && !self.stalled)
     }
 
-    fn insert(&mut self, queued: Box<Queued>) {
+    fn insert(&mut self, queued: Queued) {
         self.bytes += queued.bytes;
         let place = self.queue.partition_point(|other| other.row.id < queued.row.id);
         self.queue.insert(place, queued);

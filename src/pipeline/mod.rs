@@ -94,7 +94,7 @@ pub struct Pipeline {
     timers: Timers,
     ledger: Ledger,
     triage: Triage,
-    unconfirmed: FxHashMap<RowId, (Box<Queued>, Route)>,
+    unconfirmed: FxHashMap<RowId, (Queued, Route)>,
     unconfirmed_bytes: usize,
     /// The unconfirmed rows are from before a restart, and belong to no lane.
     draining: bool,
@@ -188,7 +188,7 @@ impl Pipeline {
 
     /// How long the oldest row in memory has been due.
     pub fn oldest_age(&self, now: Micros) -> Option<Micros> {
-        let unconfirmed = self.unconfirmed.values().map(|(queued, _)| &queued.row);
+        let unconfirmed = self.unconfirmed.values().map(|(queued, _)| &*queued.row);
         let oldest = self.lanes.queued().chain(unconfirmed).filter_map(|row| row.due_since).min()?;
         Some(self.database_time(now).saturating_sub(oldest).max(0))
     }

@@ -8,6 +8,8 @@ const FIRST_POLL_DELAY: Micros = MILLISECOND;
 /// Under steady load, a short pause between scans makes them larger and far cheaper a row.
 const BUSY_PAGE_ROWS: usize = 4;
 const BUSY_PAUSE: Micros = MILLISECOND;
+/// Pages grow from this, so that a read that timed out is followed by a small one.
+const FIRST_PAGE_ROWS: usize = 16;
 const CENSUS_INTERVAL: Micros = 250 * MILLISECOND;
 const CROWDED_CENSUS_INTERVAL: Micros = 20 * MILLISECOND;
 
@@ -42,8 +44,8 @@ pub enum Reply {
 #[derive(Default)]
 pub struct Page {
     pub rows: Vec<Found>,
-    /// `max_bytes` was reached and the rest left out.
-    pub truncated: bool,
+    /// The rows' size. If it is above `max_bytes`, later rows may have been left out.
+    pub bytes: usize,
     pub snapshot: Snapshot,
     pub database_time: Micros,
 }
@@ -52,6 +54,12 @@ pub struct Found {
     pub id: RowId,
     pub key: Option<Key>,
     pub standing: Standing,
+}
+
+impl Found {
+    pub fn bytes(&self) -> usize {
+        if let Standing::Due(row) = &self.standing { row.bytes() } else { 0 }
+    }
 }
 
 pub enum Standing {
@@ -91,8 +99,8 @@ impl Pace {
             has_reopened_rows: false,
             last_census_at: Micros::MIN,
             refill_has_turn: false,
-            scan_rows: limits.page_rows,
-            refill_rows: limits.page_rows,
+            scan_rows: limits.page_rows.min(FIRST_PAGE_ROWS),
+            refill_rows: limits.page_rows.min(FIRST_PAGE_ROWS),
             passed_keys: Vec::new(),
         }
     }
@@ -258,7 +266,7 @@ impl Pipeline {
             self.pace.scan_at = now;
             return;
         }
-        let complete = !page.truncated && page.rows.len() < limit;
+        let complete = page.bytes <= self.page_bytes() && page.rows.len() < limit;
         let ids: Vec<RowId> = page.rows.iter().map(|found| found.id).collect();
         let was_crowded = self.cursor.is_crowded();
         self.cursor.advance(&ids, complete);
@@ -278,8 +286,8 @@ impl Pipeline {
             let (id, key) = (found.id, found.key);
             match (self.judge(now, found), key) {
                 (Verdict::Skip, _) | (Verdict::Holds | Verdict::NeedsBody, None) => {}
-                (Verdict::Send(row), None) => self.admit(*row),
-                (Verdict::Send(row), Some(key)) if self.lanes.is_open(key) => self.admit(*row),
+                (Verdict::Send(row), None) => self.admit(row),
+                (Verdict::Send(row), Some(key)) if self.lanes.is_open(key) => self.admit(row),
                 (Verdict::Holds, Some(key)) if !self.lanes.is_behind(key) => self.lanes.park(key),
                 (_, Some(key)) => {
                     self.lanes.fall_behind(key, id - 1);
@@ -291,11 +299,12 @@ impl Pipeline {
 
     fn take_refill(&mut self, now: Micros, page: Page, refills: &[Refill]) {
         self.pace.refill_rows = self.next_page_rows(&page, self.pace.refill_rows);
+        let is_cut_short = page.bytes > self.page_bytes();
         let mut rows = page.rows.into_iter().peekable();
         for refill in refills {
             let key = refill.key;
             let found: Vec<Found> = std::iter::from_fn(|| rows.next_if(|found| found.key == Some(key))).collect();
-            let may_have_more = found.len() >= refill.limit || (page.truncated && rows.peek().is_none());
+            let may_have_more = found.len() >= refill.limit || (is_cut_short && rows.peek().is_none());
             // A row of this key failed while the read was under way.
             if !self.lanes.is_behind(key) {
                 self.lanes.refilled(key, None, 0);
@@ -306,7 +315,7 @@ impl Pipeline {
                 let id = found.id;
                 match self.judge(now, found) {
                     Verdict::Skip => {}
-                    Verdict::Send(row) if !self.lanes.is_full(key) => self.admit(*row),
+                    Verdict::Send(row) if !self.lanes.is_full(key) => self.admit(row),
                     Verdict::Send(_) | Verdict::NeedsBody => {
                         is_behind = true;
                         break;
@@ -338,7 +347,7 @@ impl Pipeline {
         }
     }
 
-    fn admit(&mut self, row: Row) {
+    fn admit(&mut self, row: Box<Row>) {
         self.ledger.admit(row.id);
         self.lanes.push(row);
     }
@@ -349,12 +358,10 @@ impl Pipeline {
 
     /// Sizes are unknown until rows arrive, so each page is sized by the one before.
     fn next_page_rows(&self, page: &Page, limit: usize) -> usize {
-        let bytes_of = |found: &Found| if let Standing::Due(row) = &found.standing { row.bytes() } else { 0 };
-        let bytes: usize = page.rows.iter().map(bytes_of).sum();
         if page.rows.is_empty() {
             return limit;
         }
-        let fitting = self.page_bytes() * page.rows.len() / bytes.max(1);
+        let fitting = self.page_bytes() * page.rows.len() / page.bytes.max(1);
         fitting.min(limit * 4).clamp(1, self.limits.page_rows)
     }
 }

@@ -5,7 +5,7 @@ use crate::message::{Caution, Failure, Micros, Outcome, Reason, Route, Row, RowI
 
 /// A row whose outcome is decided, for metrics and logs.
 pub struct Settled {
-    pub row: Row,
+    pub row: Box<Row>,
     pub failure: Option<Failure>,
     pub is_dead: bool,
 }
@@ -156,7 +156,7 @@ impl Pipeline {
         }
     }
 
-    fn confirm(&mut self, now: Micros, row: Row) {
+    fn confirm(&mut self, now: Micros, row: Box<Row>) {
         let has_failure_record = row.last_reason.is_some();
         if has_failure_record {
             self.timers.retry_succeeded();
@@ -168,14 +168,14 @@ impl Pipeline {
         self.settled.push(Settled { row, failure: None, is_dead: false });
     }
 
-    fn resend(&mut self, queued: Box<Queued>) {
+    fn resend(&mut self, queued: Queued) {
         let id = queued.row.id;
         if self.draining || !self.lanes.put_back(queued) {
             self.ledger.forget(id);
         }
     }
 
-    fn fail(&mut self, now: Micros, row: Row, failure: Failure, caution: Caution) {
+    fn fail(&mut self, now: Micros, row: Box<Row>, failure: Failure, caution: Caution) {
         if !self.draining {
             for held in self.lanes.failed(&row) {
                 self.ledger.forget(held);

@@ -1,10 +1,10 @@
 //! The three reads that the pipeline asks for.
 
 use anyhow::{Context, Result, bail, ensure};
-use sqlx::{Row as _, postgres::PgRow};
+use sqlx::postgres::PgRow;
 
 use super::{
-    session::{Budget, Fields},
+    session::Fields,
     statement::Literal,
     store::{Builder, Sql, Store},
 };
@@ -13,8 +13,7 @@ use crate::{
     pipeline::{Census, Found, Page, Read, Reply, Snapshot, Standing, Writer},
 };
 
-/// The columns of page.sql that can be large.
-const BODY_COLUMNS: [(usize, usize); 3] = [(11, 1), (12, 2), (13, 1)];
+const LARGE_PAGE_BYTES: usize = 1 << 20;
 
 impl Store {
     pub async fn read(&mut self, read: &Read) -> Result<Reply> {
@@ -48,12 +47,23 @@ impl Store {
         }
     }
 
-    async fn page(&mut self, name: &'static str, build: Builder, arguments: &[Literal], bytes: usize) -> Result<Page> {
-        let fetched = self.fetch(name, build, arguments, Some(Budget { bytes, size_of })).await?;
-        let mut rows = fetched.rows.into_iter();
+    async fn page(
+        &mut self,
+        name: &'static str,
+        build: Builder,
+        arguments: &[Literal],
+        max_bytes: usize,
+    ) -> Result<Page> {
+        // EXECUTE gathers its whole result first, on disk once that is above work_mem.
+        let settings = format!("SET LOCAL work_mem = '32MB'; SET LOCAL outbox_relay.room = {max_bytes};");
+        let mut rows = self.run_with(&settings, name, build, arguments).await?.into_iter();
         let (snapshot, database_time) = heading(&rows.next().context("the page has no heading")?)?;
-        let rows = rows.map(|row| self.found(&row)).collect::<Result<_>>()?;
-        Ok(Page { rows, truncated: fetched.truncated, snapshot, database_time })
+        let rows: Vec<Found> = rows.map(|row| self.found(&row)).collect::<Result<_>>()?;
+        let bytes = rows.iter().map(Found::bytes).sum();
+        if bytes > LARGE_PAGE_BYTES {
+            self.session.shrink_buffers();
+        }
+        Ok(Page { rows, bytes, snapshot, database_time })
     }
 
     fn found(&self, row: &PgRow) -> Result<Found> {
@@ -151,11 +161,6 @@ fn refill(sql: &Sql<'_>) -> String {
         &[("candidates", &sql.candidates_of_key("{position} > _after AND {position} <= $7::int8"))],
     );
     sql.render(include_str!("sql/page.sql"), &[("source", &source)])
-}
-
-fn size_of(row: &PgRow) -> usize {
-    let length = |column| row.try_get_raw(column).ok().and_then(|value| value.as_bytes().ok()).map_or(0, <[u8]>::len);
-    BODY_COLUMNS.into_iter().map(|(column, characters_a_byte)| length(column) / characters_a_byte).sum()
 }
 
 fn heading(row: &PgRow) -> Result<(Snapshot, Micros)> {

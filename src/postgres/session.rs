@@ -3,7 +3,6 @@
 use std::{fmt, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
-use futures_util::TryStreamExt;
 use rustc_hash::FxHashSet;
 use sqlx::{AssertSqlSafe, Connection, Decode, PgConnection, Postgres, Row, ValueRef, postgres::PgRow};
 use tokio::time::timeout;
@@ -79,20 +78,6 @@ pub fn describe(error: sqlx::Error) -> anyhow::Error {
     ServerError { code, message }.into()
 }
 
-/// Stops a result from growing past `bytes`, by the measure `size_of`. One row always fits.
-#[derive(Clone, Copy)]
-pub struct Budget {
-    pub bytes: usize,
-    pub size_of: fn(&PgRow) -> usize,
-}
-
-const UNLIMITED: Budget = Budget { bytes: usize::MAX, size_of: |_| 0 };
-
-pub struct Fetched {
-    pub rows: Vec<PgRow>,
-    pub truncated: bool,
-}
-
 pub struct Session {
     database: config::Database,
     deadline: Duration,
@@ -121,6 +106,11 @@ impl Session {
         self.connection = None;
     }
 
+    /// Gives back the memory that a large row made the connection take.
+    pub fn shrink_buffers(&mut self) {
+        self.connection.iter_mut().for_each(PgConnection::shrink_buffers);
+    }
+
     /// Runs a statement that is not worth preparing, as the planner sees fit.
     pub async fn query(&mut self, statement: &Statement, arguments: &[Literal]) -> Result<Vec<PgRow>> {
         self.script(&statement.inline(arguments)).await
@@ -131,14 +121,9 @@ impl Session {
         self.bare(format!("{}{sql}", self.settings())).await
     }
 
-    /// Runs SQL with nothing before it, as statements that refuse a transaction need.
-    pub async fn bare(&mut self, sql: String) -> Result<Vec<PgRow>> {
-        Ok(self.send(sql, UNLIMITED).await?.rows)
-    }
-
     /// Runs a prepared statement on a plan that stays on the indexes.
     pub async fn run(&mut self, statement: &Statement, arguments: &[Literal]) -> Result<Vec<PgRow>> {
-        Ok(self.run_with("", statement, arguments, None).await?.rows)
+        self.run_with("", statement, arguments).await
     }
 
     pub async fn run_with(
@@ -146,9 +131,7 @@ impl Session {
         extra_settings: &str,
         statement: &Statement,
         arguments: &[Literal],
-        budget: Option<Budget>,
-    ) -> Result<Fetched> {
-        let budget = budget.unwrap_or(UNLIMITED);
+    ) -> Result<Vec<PgRow>> {
         let settings = format!("{}{INDEX_PLANS}{extra_settings}", self.settings());
         if self.connection.is_none() {
             self.prepared.clear();
@@ -157,12 +140,12 @@ impl Session {
             if !self.prepared.contains(&statement.name) {
                 self.prepare(statement).await?;
             }
-            match self.send(format!("{settings}{}", statement.execute(arguments)), budget).await {
+            match self.bare(format!("{settings}{}", statement.execute(arguments))).await {
                 Err(error) if code_of(&error) == UNKNOWN_STATEMENT => self.is_pooled = true,
-                fetched => return fetched,
+                rows => return rows,
             }
         }
-        self.send(format!("{settings}{}", statement.inline(arguments)), budget).await
+        self.bare(format!("{settings}{}", statement.inline(arguments))).await
     }
 
     async fn prepare(&mut self, statement: &Statement) -> Result<()> {
@@ -178,20 +161,18 @@ impl Session {
         format!("{SAFE_SETTINGS} SET LOCAL statement_timeout = {};", (self.deadline.as_millis() * 9 / 10).max(1))
     }
 
-    /// The connection is out of the session while in use, so a cancelled call drops it.
-    async fn send(&mut self, sql: String, budget: Budget) -> Result<Fetched> {
+    /// Runs SQL with nothing before it, as statements that refuse a transaction need.
+    pub async fn bare(&mut self, sql: String) -> Result<Vec<PgRow>> {
+        // The connection is out of the session while in use, so a cancelled call drops it.
         let mut connection = match self.connection.take() {
             Some(connection) => connection,
             None => self.connect().await?,
         };
-        let fetching = timeout(self.deadline, fetch(&mut connection, sql, budget));
+        let fetching = timeout(self.deadline, sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(&mut connection));
         match fetching.await.map_err(|_| anyhow!("the database did not answer within {:?}", self.deadline))? {
-            Ok((fetched, bytes_read)) => {
-                if bytes_read > 1 << 20 {
-                    connection.shrink_buffers();
-                }
-                self.connection = (!is_abandoned(bytes_read, budget) || !fetched.truncated).then_some(connection);
-                Ok(fetched)
+            Ok(rows) => {
+                self.connection = Some(connection);
+                Ok(rows)
             }
             Err(error) => {
                 let error = describe(error);
@@ -219,27 +200,6 @@ impl Session {
         connected
             .with_context(|| format!("cannot connect to the database at {}:{}", options.get_host(), options.get_port()))
     }
-}
-
-/// Reading on past the budget saves the connection, but only so much of that is worth it.
-fn is_abandoned(bytes_read: usize, budget: Budget) -> bool {
-    bytes_read > budget.bytes.saturating_mul(4)
-}
-
-async fn fetch(connection: &mut PgConnection, sql: String, budget: Budget) -> sqlx::Result<(Fetched, usize)> {
-    let mut fetched = Fetched { rows: Vec::new(), truncated: false };
-    let mut bytes_read = 0;
-    let mut rows = sqlx::raw_sql(AssertSqlSafe(sql)).fetch(connection);
-    while let Some(row) = rows.try_next().await? {
-        fetched.truncated = bytes_read > budget.bytes;
-        bytes_read += (budget.size_of)(&row);
-        if !fetched.truncated {
-            fetched.rows.push(row);
-        } else if is_abandoned(bytes_read, budget) {
-            break;
-        }
-    }
-    Ok((fetched, bytes_read))
 }
 
 /// Reads a row's columns from left to right.

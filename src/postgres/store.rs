@@ -3,10 +3,11 @@
 use std::{collections::HashMap, sync::Arc};
 
 use anyhow::Result;
+use sqlx::postgres::PgRow;
 
 use super::{
     migrate::check_schema,
-    session::{Budget, Fetched, Session, is_data_error},
+    session::{Session, is_data_error},
     shape::Shape,
     statement::{Literal, Statement, quoted, render},
 };
@@ -89,25 +90,25 @@ impl Store {
         name: &'static str,
         build: Builder,
         arguments: &[Literal],
-    ) -> Result<Vec<sqlx::postgres::PgRow>> {
-        Ok(self.fetch(name, build, arguments, None).await?.rows)
+    ) -> Result<Vec<PgRow>> {
+        self.run_with("", name, build, arguments).await
     }
 
     /// Runs the statement, and again with care if a row of an adopted table made it fail.
-    pub(super) async fn fetch(
+    pub(super) async fn run_with(
         &mut self,
+        extra_settings: &str,
         name: &'static str,
         build: Builder,
         arguments: &[Literal],
-        budget: Option<Budget>,
-    ) -> Result<Fetched> {
+    ) -> Result<Vec<PgRow>> {
         let fast = self.statement(name, Care::Fast, build);
-        match self.session.run_with("", &fast, arguments, budget).await {
+        match self.session.run_with(extra_settings, &fast, arguments).await {
             Err(error) if is_data_error(&error) && self.shape.table.is_adopted => {
                 let careful = self.statement(name, Care::RowByRow, build);
-                self.session.run_with("", &careful, arguments, budget).await
+                self.session.run_with(extra_settings, &careful, arguments).await
             }
-            fetched => fetched,
+            rows => rows,
         }
     }
 }

@@ -32,13 +32,13 @@ impl Store {
             Literal::array(marks.iter().filter(|mark| mark.has_failure_record).map(|mark| mark.id)),
         ];
         let all = self.statement("mark", Care::Fast, |sql| mark(sql, "$1::int8[]"));
-        let rows = match self.session.run_with("SET LOCAL lock_timeout = 200;", &all, &arguments, None).await {
+        let rows = match self.session.run_with("SET LOCAL lock_timeout = 200;", &all, &arguments).await {
             // Locking each row first costs as much as marking it, so it is not the usual way.
             Err(error) if code_of(&error) == LOCK_TIMEOUT => {
                 const UNLOCKED: &str = "ARRAY(SELECT {position} FROM {table} t WHERE {position} = ANY($1::int8[]) AND ({pending}) FOR UPDATE SKIP LOCKED)";
                 self.run("mark_unlocked", |sql| mark(sql, UNLOCKED), &arguments).await?
             }
-            fetched => fetched?.rows,
+            rows => rows?,
         };
         if Fields::of_first(&rows)?.take::<i64>()? == marks.len() as i64 {
             return Ok(Vec::new());

@@ -65,6 +65,7 @@ async fn huge_rows_are_bounded_by_the_byte_cap_in_the_read_as_well() {
     world.queue("sink", "classic", &[("x-max-length", lapin::types::AMQPValue::LongInt(1))]).await;
     // Small rows first, so that the reader asks for a full page when it meets the large ones.
     world.insert_many(1, 3000, 0).await;
+    world.sql(&format!("ALTER DATABASE {} SET temp_file_limit = 0", world.name)).await;
     world
         .sql(
             "CREATE TEMP TABLE body AS SELECT convert_to(repeat('x', 10 << 20), 'UTF8') AS bytes;
@@ -74,6 +75,7 @@ async fn huge_rows_are_bounded_by_the_byte_cap_in_the_read_as_well() {
     let relay = world.relay();
     world.unpublished_becomes(0).await;
     assert!(relay.peak_megabytes() < 160.0, "{} MB", relay.peak_megabytes());
+    assert!(!relay.log().contains("ERROR"), "{}", relay.log());
 }
 
 #[tokio::test]

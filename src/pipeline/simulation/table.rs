@@ -70,16 +70,16 @@ impl Table {
                 (rows.map(|(id, row)| found(now, id, row, *slots, &[])).collect(), max_bytes)
             }
         };
-        let (count, mut bytes) = (rows.len(), 0);
+        let mut bytes = 0;
         let fits = |found: &Found| {
             let had_room = bytes <= *max_bytes;
-            bytes += if let Standing::Due(row) = &found.standing { row.bytes() } else { 0 };
+            bytes += found.bytes();
             had_room
         };
         let rows: Vec<_> = rows.into_iter().take_while(fits).collect();
         let snapshot =
             Snapshot { next_xid: self.next_xid, running: self.open.iter().filter_map(|open| open.xid).collect() };
-        Reply::Page(Page { truncated: rows.len() < count, rows, snapshot, database_time: now })
+        Reply::Page(Page { bytes: rows.iter().map(Found::bytes).sum(), rows, snapshot, database_time: now })
     }
 
     pub fn sweep(&self, through: RowId) -> Vec<(RowId, Timer)> {

@@ -14,7 +14,8 @@ LEFT JOIN LATERAL (
            f.key_hash AS _failed_key, f.reason AS _reason, f.caution AS _caution, f.discarded AS _discarded,
            f.new_exchange AS _new_exchange, f.new_routing_key AS _new_routing_key
     FROM {schema}.failures f
-    WHERE f.id = _id AND f.stamp = _stamp
+-- Most rows are newer than every failure, and are spared the lookup.
+    WHERE _id <= (SELECT max(id) FROM {schema}.failures) AND f.id = _id AND f.stamp = _stamp
     OFFSET 0
 ) _failure ON true
 OFFSET 0

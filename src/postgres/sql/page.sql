@@ -1,10 +1,12 @@
 -- A page of rows, after a first row that describes the snapshot. Only due rows bring their bodies.
 -- $1 the slots, $2 the sorted keys that need no body, $3 the most rows to return.
+-- Large rows count outbox_relay.room down, and the page ends with the row that takes it below zero.
+-- A window function could not stop the later bodies from being loaded.
 SELECT NULL::int8, NULL::int8,
        CASE WHEN pg_is_in_recovery() THEN 'standby' ELSE pg_current_snapshot()::text END,
        date_part('epoch', clock_timestamp()),
        NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL,
-       NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
+       NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
 UNION ALL
 (SELECT _id, _key, _standing, date_part('epoch', greatest(_next_attempt_at, _available_at)),
         _stamp, _attempts, _reason, _caution, _defect, date_part('epoch', _created_at),
@@ -13,10 +15,13 @@ UNION ALL
         CASE WHEN _size <= {max_size} THEN encode(_bytes, 'hex') END,
         CASE WHEN _size <= {max_size} THEN _headers END,
         _message_id, _exchange, _routing_key, _content_type, _content_encoding, _message_type,
-        _correlation_id, _reply_to, _priority, _ttl_ms
+        _correlation_id, _reply_to, _priority, _ttl_ms,
+        CASE WHEN _size > 4096 AND _size <= {max_size}
+             THEN set_config('outbox_relay.room', (current_setting('outbox_relay.room')::int8 - _size)::text, true) END
 FROM (
     SELECT t.*,
-           CASE WHEN _discarded OR ($1::int8 >> (coalesce(_key, _id) & 63)::int) & 1 = 0 THEN 'not ours'
+           CASE WHEN current_setting('outbox_relay.room')::int8 < 0 THEN NULL
+                WHEN _discarded OR ($1::int8 >> (coalesce(_key, _id) & 63)::int) & 1 = 0 THEN 'not ours'
                 WHEN _dead THEN 'dead'
                 WHEN greatest(_next_attempt_at, _available_at) > clock_timestamp() THEN 'waiting'
                 WHEN _key = ($2::int8[])[width_bucket(_key, $2::int8[])] THEN 'passed'
@@ -35,4 +40,5 @@ LEFT JOIN LATERAL (
 ) _body ON true
 CROSS JOIN LATERAL (
     SELECT coalesce(octet_length(_json), octet_length(_bytes), 0)::int8 + coalesce(octet_length(_headers), 0) AS _size
-) _sized)
+) _sized
+WHERE _standing IS NOT NULL)
