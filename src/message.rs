@@ -138,10 +138,10 @@ impl Reason {
     pub fn cure(self) -> &'static str {
         match self {
             Self::Returned => "bind a queue to this destination, or correct the row's routing key",
-            Self::Nacked => "the queue is full or unavailable: drain it, or raise its limit",
+            Self::Nacked => "drain the full queue or raise its limit, or bring it back if it is down",
             Self::Rejected => "declare the exchange, grant write on it, or correct the row",
             Self::Invalid => "correct the field that the error names, or discard the row",
-            Self::Timeout => "the queue is not answering: check that most of its members are up",
+            Self::Timeout => "check that most of the silent queue's members are up",
         }
     }
 }
