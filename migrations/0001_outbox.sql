@@ -42,7 +42,7 @@ CREATE INDEX messages_pending_by_key ON {schema}.messages (hashtextextended(orde
 -- One record for each row that is retrying or dead.
 CREATE TABLE {schema}.failures (
     id              bigint PRIMARY KEY,
-    -- A hash of the row's message_id: after a TRUNCATE or a failover, an id can name another row.
+    -- A hash that tells the row from others: after a TRUNCATE or a failover, an id can name another row.
     stamp           bigint NOT NULL,
     key_hash        bigint,
     attempts        integer NOT NULL,
@@ -122,10 +122,15 @@ $$;
 
 -- Notifying commits take turns on one lock, so only the writer that gets through the gate
 -- notifies. The gate changes every 10 ms, so a long transaction cannot keep it shut. A
+-- transaction passes it once at most, or an import would fill the server's lock table. A
 -- notification would fail PREPARE TRANSACTION, and a full notification queue would fail COMMIT.
 CREATE FUNCTION {schema}.wake_relay() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
+    IF current_setting('outbox_relay.woke_' || TG_RELID::text, true) = 'yes' THEN
+        RETURN NULL;
+    END IF;
     IF pg_try_advisory_xact_lock(TG_RELID::integer, -1 - (date_part('epoch', clock_timestamp()) * 100)::bigint::bit(30)::integer) THEN
+        PERFORM set_config('outbox_relay.woke_' || TG_RELID::text, 'yes', true);
         IF current_setting('max_prepared_transactions') = '0' AND pg_notification_queue_usage() < 0.01 THEN
             PERFORM pg_notify({channel}, '');
         END IF;
@@ -137,7 +142,7 @@ $$;
 CREATE TRIGGER outbox_wake_relay AFTER INSERT ON {schema}.messages
     FOR EACH STATEMENT EXECUTE FUNCTION {schema}.wake_relay();
 
--- Names the first of an adopted table's expressions that raises an error on this row.
+-- Names the first of a table's expressions that raises an error on this row.
 CREATE FUNCTION {schema}.expression_error(source anyelement, fields text[], expressions text[])
 RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
@@ -148,7 +153,8 @@ BEGIN
         EXECUTE format('SELECT %s FROM (SELECT ($1).*) t', expressions[i]) USING source;
     END LOOP;
     RETURN NULL;
-EXCEPTION WHEN data_exception OR cardinality_violation OR integrity_constraint_violation OR plpgsql_error THEN
+EXCEPTION WHEN data_exception OR cardinality_violation OR integrity_constraint_violation OR program_limit_exceeded
+    OR plpgsql_error THEN
     -- What Postgres puts in quotes is the row's own data.
     RETURN format('%s: %s', field, rtrim(split_part(SQLERRM, '"', 1), ': '));
 END

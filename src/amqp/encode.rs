@@ -111,7 +111,7 @@ impl Envelope {
 }
 
 fn short(field: &str, text: &str) -> Result<ShortString, String> {
-    ShortString::try_new(text).map_err(|_| format!("{field}: {} bytes, and AMQP allows 255", text.len()))
+    ShortString::try_new(text).map_err(|_| format!("{field}: longer than the 255 bytes that AMQP allows"))
 }
 
 fn created_at(message: &Message) -> Option<jiff::Timestamp> {

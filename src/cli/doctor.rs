@@ -202,6 +202,16 @@ fn check_table(findings: &mut Findings, settings: &Settings, health: &Health) {
         let finding = "the position's sequence gives each session a block of numbers, so they are not in order";
         findings.add(Level::Fault, "order", finding, "ALTER SEQUENCE ... CACHE 1;");
     }
+    if health.sequence_increment > 1 {
+        let finding =
+            "the position's sequence counts in steps; if an ORM hands out the numbers between, they are not in order";
+        findings.add(
+            Level::Warning,
+            "order",
+            finding,
+            "name a new column as table.position, and run `outbox-relay migrate --alter-table`",
+        );
+    }
     // A relay that marks by deleting leaves the same statistics, but only once it has run.
     let is_emptied_by_others =
         health.deleted_rows > 0 && health.updated_rows == 0 && health.live_rows <= health.deleted_rows / 100;
@@ -218,8 +228,8 @@ fn check_table(findings: &mut Findings, settings: &Settings, health: &Health) {
 }
 
 async fn check_rows(findings: &mut Findings, store: &mut Store) {
-    let looked = async { Ok((store.survey(5_000).await?, store.roster().await?)) }.await;
-    let Some((survey, roster)) = findings.passed("rows", looked, "mend the cause that is named") else { return };
+    let looked = async { Ok((store.first_page(100).await?, store.survey(5_000).await?, store.roster().await?)) }.await;
+    let Some((_, survey, roster)) = findings.passed("rows", looked, "mend the cause that is named") else { return };
     match roster.iter().filter(|replica| replica.slots != 0 && replica.ready).count() {
         0 => findings.add(
             Level::Warning,

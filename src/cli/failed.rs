@@ -146,7 +146,8 @@ async fn list(store: &mut Store, filter: &FailedFilter, limit: usize, format: Fo
     };
     match format.json {
         true => output::print_json(&json!(rows))?,
-        false if rows.is_empty() => print("No such row is retrying or dead.")?,
+        false if rows.is_empty() && *filter == FailedFilter::default() => print("No row is retrying or dead.")?,
+        false if rows.is_empty() => print("No retrying or dead row passes these filters.")?,
         false => print(table(
             ["ID", "STATE", "ATTEMPTS", "KEY", "EXCHANGE", "ROUTING KEY", "REASON", "ERROR"],
             rows.iter().map(line),
@@ -207,6 +208,7 @@ async fn apply(
     if change.dry_run || ids.is_empty() {
         return output::report_change(change.format, change.dry_run, done, ids.len() as u64);
     }
+    store.check_may_announce().await?;
     let (progress, mut changed) = (output::progress(ids.len() as u64), 0);
     for batch in ids.chunks(BATCH_ROWS) {
         changed +=

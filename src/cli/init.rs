@@ -116,7 +116,10 @@ fn guessed(columns: &[Column]) -> String {
     };
 
     let published_at = containing(PUBLISHED_TIMES, |column| column.is_time() && !column.is_required);
+    let has_status = columns.iter().any(|column| ["status", "state"].iter().any(|word| plain(column).ends_with(word)));
     let marking = match (published_at, containing(PUBLISHED_FLAGS, |column| column.kind == "boolean")) {
+        // Only its owners know what a status column's values mean, and it outranks the others.
+        _ if has_status => None,
         (_, Some(Column { sql: flag, .. })) => {
             let also = |value| published_at.map(|time| format!(", {} = {value}", time.sql)).unwrap_or_default();
             Some([
@@ -137,7 +140,7 @@ fn guessed(columns: &[Column]) -> String {
                 + &line("unmark", &unmark, "for `replay`")
         }
         // Deleting is never guessed: a status column may mean that most rows were sent long ago.
-        None => "# REQUIRED: no column plainly says that a row was published. Describe one:\n\
+        None => "# REQUIRED: which rows are still to be sent cannot be guessed safely. Describe them:\n\
                  # pending = \"status = 'new'\"\n# mark = \"status = 'sent'\"\n\
                  # or, if every row in the table is still to be sent, have each deleted once it is confirmed:\n\
                  # mark = \"delete\"\n"

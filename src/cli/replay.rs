@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::{io::IsTerminal, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
@@ -50,6 +50,9 @@ pub struct Arguments {
 pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()> {
     let Arguments { since, until, from_id, to_id, key, routing_key, dry_run, format, .. } = arguments;
     let table = &settings.table;
+    if table.mark.is_none() {
+        bail!(SettingsError(vec!["rows are deleted when they are published, so there is none to replay".into()]));
+    }
     if table.unmark.is_none() {
         bail!(SettingsError(vec!["table.unmark: replay needs a SET clause that makes a row pending again".into()]));
     }
@@ -58,6 +61,12 @@ pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()
     }
     let filter = ReplayFilter { since, until, key, routing_key };
     let mut store = Store::open(settings).await?;
+    if !dry_run {
+        store.check_may_announce().await?;
+        if arguments.all && std::io::stdin().is_terminal() {
+            output::confirm("Send every published row again?")?;
+        }
+    }
 
     let mut replayed = 0;
     if let Some(Span { low, high }) = store.id_range().await? {

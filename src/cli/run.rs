@@ -8,8 +8,8 @@ use crate::{
     amqp::{DEFAULT_FRAME_MAX, encode},
     config::{Needs, Settings},
     http,
-    message::{Row, RowId, clipped},
-    pipeline::{BEFORE_ALL, Read, Reply, Span, Standing, share::Slots},
+    message::{Row, clipped},
+    pipeline::Standing,
     postgres::Store,
     relay::{self, Ending},
     telemetry::Telemetry,
@@ -66,12 +66,7 @@ pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()
 }
 
 async fn preview(settings: Arc<Settings>, limit: usize) -> Result<()> {
-    let spans = vec![Span { low: BEFORE_ALL, high: RowId::MAX }];
-    let max_bytes = settings.relay.max_unconfirmed_bytes;
-    let scan = Read::Scan { spans, limit, passed_keys: Vec::new(), slots: Slots::MAX, max_bytes };
-    let Reply::Page(page) = Store::open_for_preview(settings.clone()).await?.read(&scan).await? else {
-        unreachable!("a scan gives a page")
-    };
+    let page = Store::open_for_preview(settings.clone()).await?.first_page(limit).await?;
     if page.rows.is_empty() {
         eprintln!("no row is pending");
     }

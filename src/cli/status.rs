@@ -52,12 +52,16 @@ fn print_text(survey: &Survey, replicas: &[ReplicaReport], holders: &[(&RowRepor
 
     let replica = |replica: &ReplicaReport| {
         let partitions: Vec<_> = replica.partitions.iter().map(u32::to_string).collect();
-        let partitions = if partitions.is_empty() { "standing by".into() } else { partitions.join(", ") };
+        let partitions = if partitions.is_empty() {
+            "standing by".into()
+        } else {
+            format!("publishing partition {}", partitions.join(", "))
+        };
         [replica.name.clone(), partitions, if replica.has_broker { "up" } else { "DOWN" }.into()]
     };
     match replicas {
         [] => print("No relay is running.")?,
-        replicas => print(table(["REPLICA", "PARTITIONS", "BROKER"], replicas.iter().map(replica)))?,
+        replicas => print(table(["REPLICA", "ROLE", "BROKER"], replicas.iter().map(replica)))?,
     }
 
     if !holders.is_empty() {

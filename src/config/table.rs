@@ -66,7 +66,8 @@ impl Table {
             ["name", "position", "pending", "mark", "unmark", "backfill_order"].map(&mut setting);
         let columns: BTreeMap<_, _> =
             COLUMNS.into_iter().filter_map(|column| Some((column, setting(&format!("columns.{column}"))?))).collect();
-        if !is_set {
+        // What a mistyped preset would have set is not missing.
+        if !is_set || (preset.is_none() && source.text("table.preset").is_some()) {
             return None;
         }
 

@@ -44,6 +44,7 @@ fn problems(board: &Board) -> Vec<String> {
         (Job::Broker, "The broker is unreachable"),
         (Job::Reading, "Rows cannot be read"),
         (Job::Marking, "Rows cannot be marked"),
+        (Job::Sweeping, "Some rows may be missed"),
         (Job::Counting, "Rows cannot be counted"),
         (Job::Pruning, "Old rows cannot be deleted"),
     ] {

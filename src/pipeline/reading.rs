@@ -17,22 +17,13 @@ const CROWDED_CENSUS_INTERVAL: Micros = 20 * MILLISECOND;
 pub enum Read {
     /// The first `limit` unpublished rows in the spans, in id order, all in one snapshot. Rows of
     /// the `passed_keys` (which are sorted) need no body.
-    Scan {
-        spans: Vec<Span>,
-        limit: usize,
-        passed_keys: Vec<Key>,
-        slots: Slots,
-        max_bytes: usize,
-    },
+    Scan { spans: Vec<Span>, limit: usize, passed_keys: Vec<Key>, slots: Slots, max_bytes: usize },
     /// Each key's unpublished rows up to the id `through`, key after key.
-    Refill {
-        refills: Vec<Refill>,
-        through: RowId,
-        slots: Slots,
-        max_bytes: usize,
-    },
+    Refill { refills: Vec<Refill>, through: RowId, slots: Slots, max_bytes: usize },
     Census {
         position: RowId,
+        /// The scan waits for this census.
+        is_urgent: bool,
     },
 }
 
@@ -48,6 +39,8 @@ pub struct Page {
     pub bytes: usize,
     pub snapshot: Snapshot,
     pub database_time: Micros,
+    /// Changes when the table is truncated or its ids restart.
+    pub generation: i64,
 }
 
 pub struct Found {
@@ -76,6 +69,7 @@ pub enum Standing {
 
 pub struct Pace {
     pub caught_up: bool,
+    generation: Option<i64>,
     scan_at: Micros,
     scan_not_before: Micros,
     poll_delay: Micros,
@@ -92,6 +86,7 @@ impl Pace {
     pub fn new(limits: Limits) -> Self {
         Self {
             caught_up: false,
+            generation: None,
             scan_at: Micros::MIN,
             scan_not_before: Micros::MIN,
             poll_delay: FIRST_POLL_DELAY,
@@ -142,7 +137,7 @@ impl Pipeline {
 
         let scan_is_due = self.scan_due_at().is_some_and(|due_at| due_at <= now);
         let read = if self.census_due_at().is_some_and(|due_at| due_at <= now) {
-            Read::Census { position: self.cursor.position() }
+            Read::Census { position: self.cursor.position(), is_urgent: self.cursor.is_crowded() }
         } else if (self.pace.refill_has_turn || !scan_is_due)
             && let Some(refill) = self.plan_refill()
         {
@@ -163,6 +158,9 @@ impl Pipeline {
         }
         if let Reply::Page(page) = &reply {
             self.clock_offset = page.database_time - now;
+            if *self.pace.generation.get_or_insert(page.generation) != page.generation {
+                return self.restart(self.slots);
+            }
         }
         match (read, reply) {
             (Some(Read::Scan { limit, .. }), Reply::Page(page)) => self.take_scan(now, page, limit),

@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    session::{LOCK_TIMEOUT, Session, code_of},
+    session::{Fields, LOCK_TIMEOUT, Session, code_of},
     shape::Shape,
-    statement::quoted,
+    statement::{Statement, quoted},
     store::{Care, Sql},
 };
 use crate::config::Settings;
@@ -31,14 +31,27 @@ pub async fn missing_steps(session: &mut Session, settings: &Settings, shape: &S
         (&shape.full_name, &shape.namespace, &shape.table.position, &shape.table.pending);
     let mut steps = Vec::new();
     let transaction = |purpose, statements| Step { purpose, statements, is_transaction: true };
+    let partitions = partitions(session, table).await?;
     let index = |purpose, name: &str, definition: String| {
         let name = shape.index_name(name);
         // A build that was interrupted leaves an invalid index of the same name.
-        let statements = vec![
-            format!("DROP INDEX CONCURRENTLY IF EXISTS {namespace}.{name}"),
-            format!("CREATE INDEX CONCURRENTLY {name} ON {table} {definition}"),
-        ];
-        Step { purpose, statements, is_transaction: false }
+        let build = |namespace: &str, table: &str, name: &str| {
+            vec![
+                format!("DROP INDEX CONCURRENTLY IF EXISTS {namespace}.{name}"),
+                format!("CREATE INDEX CONCURRENTLY {name} ON {table} {definition}"),
+            ]
+        };
+        let Some(partitions) = &partitions else {
+            return vec![Step { purpose, statements: build(namespace, table, &name), is_transaction: false }];
+        };
+        // Only a partition can be indexed concurrently. The parent's index then adopts theirs.
+        let builds =
+            partitions.iter().flat_map(|[namespace, table, oid]| build(namespace, table, &format!("{name}_{oid}")));
+        let join = vec![format!("CREATE INDEX {name} ON {table} {definition}")];
+        vec![
+            Step { purpose, statements: builds.collect(), is_transaction: false },
+            transaction("join the partitions' indexes", join),
+        ]
     };
 
     if shape.position().is_none() {
@@ -75,15 +88,15 @@ pub async fn missing_steps(session: &mut Session, settings: &Settings, shape: &S
     let has_plain_index =
         shape.position().is_some_and(|column| column.leads_an_index) || shape.has_index("position_order");
     if !(shape.has_index("pending") || pending == "true" && has_plain_index) {
-        steps.push(index("index the pending rows", "pending", format!("({position}) WHERE {pending}")));
+        steps.extend(index("index the pending rows", "pending", format!("({position}) WHERE {pending}")));
     }
     if shape.key_is_indexable() && !shape.has_index("pending_by_key") {
         let (hash, key) = (sql.hole("key_hash"), sql.hole("ordering_key"));
         let definition = format!("({hash}, {position}) WHERE ({pending}) AND {key} IS NOT NULL");
-        steps.push(index("index the pending rows by key", "pending_by_key", definition));
+        steps.extend(index("index the pending rows by key", "pending_by_key", definition));
     }
     if settings.retention.is_some() && !has_plain_index {
-        steps.push(index("index all rows, for retention", "position_order", format!("({position})")));
+        steps.extend(index("index all rows, for retention", "position_order", format!("({position})")));
     }
     if !shape.has_trigger {
         let statements = vec![format!(
@@ -93,6 +106,21 @@ pub async fn missing_steps(session: &mut Session, settings: &Settings, shape: &S
         steps.push(transaction("add the wake-up trigger", statements));
     }
     Ok(steps)
+}
+
+/// The namespace, name and oid of each partition that holds rows, if the table is partitioned.
+async fn partitions(session: &mut Session, table: &str) -> Result<Option<Vec<[String; 3]>>> {
+    let tree = Statement::plain(
+        "SELECT isleaf, relnamespace::regnamespace::text, format('%s.%I', relnamespace::regnamespace, relname), oid::text
+         FROM pg_partition_tree($1::regclass) JOIN pg_class ON oid = relid WHERE level > 0 OR NOT isleaf",
+    );
+    let (rows, mut leaves) = (session.query(&tree, &[table.into()]).await?, Vec::new());
+    for mut fields in rows.iter().map(Fields::of) {
+        if fields.take()? {
+            leaves.push([fields.take()?, fields.take()?, fields.take()?]);
+        }
+    }
+    Ok((!rows.is_empty()).then_some(leaves))
 }
 
 pub async fn apply_step(session: &mut Session, step: &Step) -> Result<()> {

@@ -22,6 +22,7 @@ pub struct Health {
     pub deleted_rows: i64,
     pub updated_rows: i64,
     pub sequence_cache: i64,
+    pub sequence_increment: i64,
     /// The GRANT statements that the relay's role lacks.
     pub missing_grants: Vec<String>,
 }
@@ -52,6 +53,7 @@ pub async fn health(session: &mut Session, settings: &Settings) -> Result<Health
         deleted_rows: fields.take()?,
         updated_rows: fields.take()?,
         sequence_cache: fields.take()?,
+        sequence_increment: fields.take()?,
         missing_grants: Vec::new(),
     };
     health.missing_grants = missing.iter().map(|privilege| format!("GRANT {privilege} TO {};", health.role)).collect();

@@ -52,6 +52,12 @@ impl Store {
         Ok(beat(&self.run("roster", |sql| sql.render(ROSTER, &[]), &[]).await?)?.roster)
     }
 
+    /// A command calls this first, so that a missing grant stops it before it changes anything.
+    pub async fn check_may_announce(&mut self) -> Result<()> {
+        let build = |sql: &Sql<'_>| sql.render("UPDATE {schema}.control SET revision = revision WHERE false", &[]);
+        self.run("may_announce", build, &[]).await.map(drop)
+    }
+
     /// Makes every running relay read the table afresh, at once if it is listening.
     pub async fn announce_change(&mut self) -> Result<()> {
         const ANNOUNCE: &str =

@@ -40,6 +40,7 @@ pub async fn check_schema(session: &mut Session, settings: &Settings) -> Result<
         version if version < MIGRATIONS.len() => {
             format!("the schema {schema} is at version {version} of {}; run `outbox-relay migrate`", MIGRATIONS.len())
         }
+        _ if installed.adopted.is_some() && !settings.table.is_adopted => needs_its_settings(schema, &installed),
         _ if installed.adopted != adopted(session, settings).await? => format!(
             "the schema {schema} is set up to relay {}; give each table a database.schema of its own, \
              or switch this one with `outbox-relay migrate`",
@@ -48,6 +49,11 @@ pub async fn check_schema(session: &mut Session, settings: &Settings) -> Result<
         _ => return Ok(()),
     };
     Err(SchemaError(problem).into())
+}
+
+fn needs_its_settings(schema: &str, installed: &Installed) -> String {
+    let table = installed.adopted.as_deref().unwrap_or_default();
+    format!("the schema {schema} is set up to relay {table}; name that table's settings with --config or OUTBOX_CONFIG")
 }
 
 /// The SQL that takes an empty database to the current schema.
@@ -90,12 +96,14 @@ async fn migrate_locked(session: &mut Session, settings: &Settings) -> Result<(u
         session.script(&steps_after(before.version, settings)).await?;
     }
     if before.adopted != adopted(session, settings).await? {
+        ensure!(settings.table.is_adopted, needs_its_settings(schema, &before));
         let in_use = format!(
-            "SELECT FROM \"{schema}\".replicas WHERE expires_at > now() UNION ALL SELECT FROM \"{schema}\".failures LIMIT 1"
+            "SELECT FROM \"{schema}\".replicas WHERE expires_at > now()
+             UNION ALL SELECT FROM \"{schema}\".messages WHERE published_at IS NULL UNION ALL SELECT FROM \"{schema}\".failures LIMIT 1"
         );
         ensure!(
             session.script(&in_use).await?.is_empty(),
-            "the schema {schema} has running relays or failed rows for {}; give this table a database.schema of its own",
+            "the schema {schema} has running relays or unpublished rows for {}; give this table a database.schema of its own",
             before.adopted.as_deref().unwrap_or("its built-in table")
         );
         session.script(&adopt(settings)).await?;

@@ -7,6 +7,7 @@
 mod adopt;
 mod checks;
 mod failed;
+mod fit;
 mod lease;
 mod listen;
 mod migrate;

@@ -9,8 +9,8 @@ use super::{
     store::{Builder, Sql, Store},
 };
 use crate::{
-    message::{Caution, Message, Micros, Reason, Row, RowId},
-    pipeline::{Census, Found, Page, Read, Reply, Snapshot, Standing, Writer},
+    message::{Caution, Message, Reason, Row, RowId},
+    pipeline::{BEFORE_ALL, Census, Found, Page, Read, Reply, Snapshot, Span, Standing, Writer, share::Slots},
 };
 
 const LARGE_PAGE_BYTES: usize = 1 << 20;
@@ -43,7 +43,17 @@ impl Store {
                 ];
                 self.page("refill", refill, &arguments, *max_bytes).await.map(Reply::Page)
             }
-            Read::Census { position } => self.census(*position).await.map(Reply::Census),
+            Read::Census { position, is_urgent } => self.census(*position, *is_urgent).await.map(Reply::Census),
+        }
+    }
+
+    /// What a relay that starts now would read first.
+    pub async fn first_page(&mut self, limit: usize) -> Result<Page> {
+        let (spans, max_bytes) =
+            (vec![Span { low: BEFORE_ALL, high: RowId::MAX }], self.settings.relay.max_unconfirmed_bytes);
+        match self.read(&Read::Scan { spans, limit, passed_keys: Vec::new(), slots: Slots::MAX, max_bytes }).await? {
+            Reply::Page(page) => Ok(page),
+            Reply::Census(_) => unreachable!("a scan gives a page"),
         }
     }
 
@@ -57,13 +67,13 @@ impl Store {
         // EXECUTE gathers its whole result first, on disk once that is above work_mem.
         let settings = format!("SET LOCAL work_mem = '32MB'; SET LOCAL outbox_relay.room = {max_bytes};");
         let mut rows = self.run_with(&settings, name, build, arguments).await?.into_iter();
-        let (snapshot, database_time) = heading(&rows.next().context("the page has no heading")?)?;
+        let heading = heading(&rows.next().context("the page has no heading")?)?;
         let rows: Vec<Found> = rows.map(|row| self.found(&row)).collect::<Result<_>>()?;
         let bytes = rows.iter().map(Found::bytes).sum();
         if bytes > LARGE_PAGE_BYTES {
             self.session.shrink_buffers();
         }
-        Ok(Page { rows, bytes, snapshot, database_time })
+        Ok(Page { rows, bytes, ..heading })
     }
 
     fn found(&self, row: &PgRow) -> Result<Found> {
@@ -128,9 +138,10 @@ impl Store {
         Ok(())
     }
 
-    async fn census(&mut self, position: RowId) -> Result<Census> {
-        let rows =
-            self.run("census", |sql| sql.render(include_str!("sql/census.sql"), &[]), &[position.into()]).await?;
+    async fn census(&mut self, position: RowId, is_urgent: bool) -> Result<Census> {
+        let rows = self
+            .run("census", |sql| sql.render(include_str!("sql/census.sql"), &[]), &[position.into(), is_urgent.into()])
+            .await?;
         let mut census = Census { top: position, writers: Vec::new() };
         for row in &rows {
             let mut fields = Fields::of(row);
@@ -163,7 +174,7 @@ fn refill(sql: &Sql<'_>) -> String {
     sql.render(include_str!("sql/page.sql"), &[("source", &source)])
 }
 
-fn heading(row: &PgRow) -> Result<(Snapshot, Micros)> {
+fn heading(row: &PgRow) -> Result<Page> {
     let mut fields = Fields::of(row);
     ensure!(fields.take::<Option<RowId>>()?.or(fields.take()?).is_none(), "the page does not start with its heading");
     let snapshot = match fields.take::<&str>()?.split(':').collect::<Vec<_>>().as_slice() {
@@ -173,5 +184,6 @@ fn heading(row: &PgRow) -> Result<(Snapshot, Micros)> {
         },
         _ => bail!("the address leads to a read-only standby, and must lead to the primary"),
     };
-    Ok((snapshot, fields.take_micros()?.unwrap_or_default()))
+    let database_time = fields.take_micros()?.unwrap_or_default();
+    Ok(Page { snapshot, database_time, generation: fields.take()?, ..Page::default() })
 }

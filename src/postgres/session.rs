@@ -42,7 +42,7 @@ impl fmt::Display for ServerError {
                 "; the address leads to a read-only server, and must lead to the primary"
             }
             "42501" if self.message.contains("row-level") => "; give the relay's role BYPASSRLS",
-            "42501" => "; `outbox-relay doctor` lists the grants that are missing",
+            "42501" => "; docs/deploying.md has the grants for relays and for operators",
             _ => "",
         };
         write!(formatter, "{}{cure}", self.message)
@@ -58,7 +58,7 @@ pub fn code_of(error: &anyhow::Error) -> &str {
 
 /// Whether the error is about the values in some row.
 pub fn is_data_error(error: &anyhow::Error) -> bool {
-    ["21", "22", "23", "P0"].iter().any(|class| code_of(error).starts_with(class))
+    ["21", "22", "23", "54", "P0"].iter().any(|class| code_of(error).starts_with(class))
 }
 
 pub fn describe(error: sqlx::Error) -> anyhow::Error {

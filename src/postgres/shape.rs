@@ -1,4 +1,4 @@
-//! What the database says of the table: its columns and indexes, and whether the settings fit them.
+//! What the database says of the table: its columns and indexes.
 
 use std::collections::BTreeMap;
 
@@ -10,10 +10,9 @@ use super::{
 };
 use crate::config::{SettingsError, Table};
 
-const INTEGERS: [&str; 3] = ["smallint", "integer", "bigint"];
-const TEXTS: [&str; 3] = ["text", "character varying", "character"];
-const TIMES: [&str; 3] = ["timestamp with time zone", "timestamp without time zone", "date"];
-const DOCUMENTS: [&str; 3] = ["json", "jsonb", "bytea"];
+pub(super) const INTEGERS: [&str; 3] = ["smallint", "integer", "bigint"];
+pub(super) const TEXTS: [&str; 3] = ["text", "character varying", "character"];
+pub(super) const TIMES: [&str; 3] = ["timestamp with time zone", "timestamp without time zone", "date"];
 
 #[derive(Clone)]
 pub struct Column {
@@ -34,6 +33,11 @@ impl Column {
 
     pub fn is_time(&self) -> bool {
         TIMES.contains(&self.kind.as_str())
+    }
+
+    pub(super) fn is_mentioned_in(&self, sql: &str) -> bool {
+        let mut words = sql.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+        words.any(|word| word.eq_ignore_ascii_case(&self.name)) || sql.contains(&format!("\"{}\"", self.name))
     }
 
     pub(super) fn is_named_by(&self, sql: &str) -> bool {
@@ -172,107 +176,7 @@ impl Shape {
         column.is_integer() || column.kind == "uuid" || TEXTS.contains(&column.kind.as_str())
     }
 
-    async fn check_settings(&mut self, session: &mut Session) -> Result<()> {
-        let mut problems = Vec::new();
-        let table = self.table.clone();
-        for (&column, sql) in &table.columns {
-            let allowed: Vec<&str> = match column {
-                "priority" | "ttl_ms" => INTEGERS.into(),
-                "available_at" | "created_at" | "published_at" => TIMES.into(),
-                "payload" | "payload_bytes" | "headers" => [DOCUMENTS, TEXTS].concat(),
-                _ => Vec::new(),
-            };
-            match self.kind_of(session, sql, &allowed).await? {
-                Ok(kind) => drop(self.kinds.insert(column, kind)),
-                Err(problem) => problems.push(format!("table.columns.{column}: {problem}")),
-            }
-        }
-        if let Err(problem) = self.kind_of(session, &table.pending, &["boolean"]).await? {
-            problems.push(format!("table.pending: {problem}"));
-        }
-        for (setting, clause) in [("mark", &table.mark), ("unmark", &table.unmark)] {
-            let Some(clause) = clause else { continue };
-            // PREPARE checks names and types, and needs no privilege to update.
-            let check = format!(
-                "PREPARE outbox_check AS UPDATE {} t SET {clause} WHERE false; DEALLOCATE outbox_check",
-                table.name
-            );
-            if let Err(problem) = refusal(session.script(&check).await)? {
-                problems.push(format!("table.{setting}: {problem}"));
-            }
-        }
-        if problems.is_empty() && self.mark_leaves_row_pending(session).await? {
-            problems.push(format!(
-                "table.mark: a marked row still satisfies {:?}, and would be sent for ever",
-                table.pending
-            ));
-        }
-        match self.position() {
-            Some(column) if !column.is_integer() => problems.push(format!(
-                "table.position: {} is {}, which gives no order; name a new column and `migrate --alter-table` adds it",
-                column.sql, column.kind
-            )),
-            Some(column) if !column.is_unique && column.sequence.is_none() => problems.push(format!(
-                "table.position: {} has neither a sequence nor a unique index, so two rows could share a position",
-                column.sql
-            )),
-            _ => {}
-        }
-        if problems.is_empty() { Ok(()) } else { Err(SettingsError(problems).into()) }
-    }
-
-    /// The expression's type, or what is wrong with it. No row is read.
-    async fn kind_of(&self, session: &mut Session, sql: &str, allowed: &[&str]) -> Result<Result<String, String>> {
-        // In a WHERE clause Postgres refuses aggregates and functions that return several rows.
-        let check = format!(
-            "SELECT coalesce(nullif(typbasetype, 0), oid)::regtype::text FROM pg_type
-             WHERE oid = pg_typeof((SELECT ({sql}) FROM {} t WHERE false AND ({sql}) IS NULL))",
-            self.table.name
-        );
-        Ok(match refusal(session.script(&check).await)? {
-            Err(problem) => Err(problem),
-            Ok(rows) => match Fields::of_first(&rows)?.take::<String>()? {
-                kind if allowed.is_empty() || allowed.contains(&kind.as_str()) => Ok(kind),
-                kind => Err(format!("the type is {kind}, and must be one of {}", allowed.join(", "))),
-            },
-        })
-    }
-
-    /// Tries the mark on a private copy of one pending row, or of an empty row if none is pending.
-    async fn mark_leaves_row_pending(&self, session: &mut Session) -> Result<bool> {
-        let Table { name, pending, mark: Some(mark), .. } = &self.table else { return Ok(false) };
-        let mentions = |sql: &str, column: &Column| {
-            sql.split(|letter: char| !letter.is_alphanumeric() && letter != '_')
-                .any(|word| word.eq_ignore_ascii_case(&column.name))
-                || sql.contains(&format!("\"{}\"", column.name))
-        };
-        if !self.columns.iter().any(|column| mentions(mark, column) && mentions(pending, column)) {
-            return Ok(true);
-        }
-        let trial = format!(
-            "CREATE TEMP TABLE outbox_trial ON COMMIT DROP AS
-                 SELECT found.* FROM (SELECT) once LEFT JOIN (SELECT * FROM {name} t WHERE {pending} LIMIT 1) found ON true;
-             UPDATE outbox_trial t SET {mark} RETURNING ({pending}) IS TRUE"
-        );
-        // Without the TEMP privilege there is no trial; the first real mark is checked in any case.
-        let Ok(rows) = refusal(session.script(&trial).await)? else { return Ok(false) };
-        Fields::of_first(&rows)?.take()
-    }
-
     pub(super) fn quoted_name(&self) -> String {
         quoted(&self.full_name)
-    }
-}
-
-/// Tells SQL that the server will not have from a server that is not there.
-fn refusal<T>(result: Result<T>) -> Result<Result<T, String>> {
-    match result {
-        Err(error) if code_of(&error) == "42703" => {
-            Ok(Err(format!("{error}; a constant needs 'single quotes', and a name with capitals \"double quotes\"")))
-        }
-        Err(error) if ["0A", "22", "3F", "42"].iter().any(|class| code_of(&error).starts_with(class)) => {
-            Ok(Err(error.to_string()))
-        }
-        other => other.map(Ok),
     }
 }

@@ -72,6 +72,11 @@ impl Store {
         }
     }
 
+    /// Fails if a row that is pending has no position, and so cannot be read.
+    pub async fn check_position(&mut self) -> Result<()> {
+        self.shape.check_position(&mut self.session).await
+    }
+
     pub fn shape(&self) -> &Shape {
         &self.shape
     }
@@ -94,7 +99,7 @@ impl Store {
         self.run_with("", name, build, arguments).await
     }
 
-    /// Runs the statement, and again with care if a row of an adopted table made it fail.
+    /// Runs the statement, and again with care if one row made it fail.
     pub(super) async fn run_with(
         &mut self,
         extra_settings: &str,
@@ -104,7 +109,7 @@ impl Store {
     ) -> Result<Vec<PgRow>> {
         let fast = self.statement(name, Care::Fast, build);
         match self.session.run_with(extra_settings, &fast, arguments).await {
-            Err(error) if is_data_error(&error) && self.shape.table.is_adopted => {
+            Err(error) if is_data_error(&error) => {
                 let careful = self.statement(name, Care::RowByRow, build);
                 self.session.run_with(extra_settings, &careful, arguments).await
             }
@@ -130,18 +135,17 @@ impl<'a> Sql<'a> {
             let bytes = format!("coalesce(({}), {})", table.columns["payload"], holes["payload_bytes"]);
             holes.extend([("payload", "NULL::text".into()), ("payload_bytes", bytes)]);
         }
-        let stamp = match table.column("message_id").and_then(|sql| shape.column(sql)) {
-            Some(column) => format!("coalesce(hashtextextended({}::text, 0), 0)", column.sql),
-            None => "0::int8".into(),
-        };
         let sequence = shape.position().and_then(|column| column.sequence.as_deref());
+        let id_source = sequence.map_or_else(|| shape.quoted_name(), quoted);
+        let files = [&shape.quoted_name(), &id_source].map(|name| format!("pg_relation_filenode(to_regclass({name}))"));
         holes.extend([
+            ("generation", format!("hashtextextended(concat_ws(' ', {}), 0)", files.join(", "))),
             ("key_hash", format!("hashtextextended({}, 0)", holes["ordering_key"])),
-            ("stamp", stamp),
+            ("stamp", stamp(shape)),
             ("schema", format!("\"{}\"", settings.database.schema)),
             ("table", shape.full_name.clone()),
             ("table_name", shape.quoted_name()),
-            ("id_source", sequence.map_or_else(|| shape.quoted_name(), quoted)),
+            ("id_source", id_source),
             ("position", table.position.clone()),
             ("pending", table.pending.clone()),
             ("is_adopted", table.is_adopted.to_string()),
@@ -177,13 +181,11 @@ impl<'a> Sql<'a> {
     }
 
     fn candidates_in_order(&self, condition: &str, order: &str) -> String {
-        let is_adopted = self.shape.table.is_adopted;
         let guarded = |hole: &str, otherwise: &str| match self.care {
-            _ if !is_adopted => self.hole(hole).to_owned(),
+            _ if !self.shape.table.is_adopted => self.hole(hole).to_owned(),
             Care::Fast => format!("CASE WHEN _dead THEN {otherwise} ELSE {} END", self.hole(hole)),
             Care::RowByRow => format!("CASE WHEN _defect IS NOT NULL THEN {otherwise} ELSE {} END", self.hole(hole)),
         };
-        let checks_rows = is_adopted && self.care == Care::RowByRow;
         let key = match self.care {
             _ if self.shape.key_is_indexable() => self.hole("key_hash").to_owned(),
             Care::Fast => guarded("key_hash", "_failed_key"),
@@ -198,7 +200,7 @@ impl<'a> Sql<'a> {
                 ("key", &key),
                 ("available_at", &guarded("available_at", "NULL")),
                 ("created_at", &guarded("created_at", "NULL")),
-                ("defect", &if checks_rows { self.defect() } else { "NULL::text".into() }),
+                ("defect", &if self.care == Care::RowByRow { self.defect() } else { "NULL::text".into() }),
                 ("condition", &self.render(condition, &[])),
                 ("order", &self.render(order, &[])),
             ],
@@ -210,7 +212,10 @@ impl<'a> Sql<'a> {
         let mut fields: Vec<&str> =
             COLUMNS.into_iter().filter(|field| !self.hole(field).starts_with("NULL::")).collect();
         fields.sort_by_key(|field| *field != "ordering_key");
-        let expressions: Vec<&str> = fields.iter().map(|field| self.hole(field)).collect();
+        // Text in a database that is not UTF-8 can fail as late as on its way out.
+        let as_sent = |field: &&str| format!("convert_to(({})::text, 'UTF8')", self.hole(field));
+        let expressions: Vec<String> = fields.iter().map(as_sent).collect();
+        let expressions: Vec<&str> = expressions.iter().map(String::as_str).collect();
         let call = |fields: &[&str], expressions: &[&str]| {
             let list = |texts: &[&str]| texts.iter().map(|text| quoted(text)).collect::<Vec<_>>().join(", ");
             format!(
@@ -226,6 +231,23 @@ impl<'a> Sql<'a> {
             call(&fields, &expressions)
         )
     }
+}
+
+/// Tells a row from a later one with its position, by the cheapest plain columns that can.
+fn stamp(shape: &Shape) -> String {
+    let plain =
+        |name| shape.column(shape.table.column(name)?).filter(|column| !column.is_named_by(&shape.table.position));
+    let identity = match (plain("message_id"), plain("created_at")) {
+        (Some(id), _) => format!("{}::text", id.sql),
+        (None, Some(time)) => format!("date_part('epoch', {})::text", time.sql),
+        (None, None) => {
+            let bodies =
+                ["payload", "payload_bytes"].map(|name| shape.table.column(name).unwrap_or_default()).join(" ");
+            let sources = shape.columns.iter().filter(|column| column.is_mentioned_in(&bodies));
+            format!("concat(''{})", sources.map(|column| format!(", {}", column.sql)).collect::<String>())
+        }
+    };
+    format!("coalesce(hashtextextended({identity}, 0), 0)")
 }
 
 /// The column's expression, cast to the type that the reader expects.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::{
-    session::{Fields, LOCK_TIMEOUT, code_of},
+    session::{Fields, LOCK_TIMEOUT, code_of, is_data_error},
     statement::Literal,
     store::{Care, Sql, Store},
 };
@@ -13,16 +13,43 @@ use crate::{
     pipeline::{FailureRecord, Mark, Write},
 };
 
+/// Enough to find a few bad rows in a window. When every mark fails, more would only flood the log.
+const MAX_MARK_STATEMENTS: usize = 48;
+
+/// Confirmed rows that are still unmarked.
+#[derive(Default)]
+pub struct Unmarked {
+    pub ids: Vec<RowId>,
+    /// What the first row's mark raised. Otherwise the rows are locked, or the mark has no effect.
+    pub error: Option<anyhow::Error>,
+}
+
 impl Store {
-    /// Returns the rows that are still unmarked: another session has them locked, or the mark had
-    /// no effect on them.
-    pub async fn write(&mut self, write: &Write) -> Result<Vec<RowId>> {
+    pub async fn write(&mut self, write: &Write) -> Result<Unmarked> {
         if !write.failures.is_empty() {
             let records = Value::from_iter(write.failures.iter().map(to_json)).to_string();
             let build = |sql: &Sql<'_>| sql.render(include_str!("sql/record_failures.sql"), &[]);
             self.run("record_failures", build, &[records.as_str().into()]).await?;
         }
-        if write.marks.is_empty() { Ok(Vec::new()) } else { self.mark(&write.marks).await }
+        // A constraint or a trigger can refuse one row's mark, so a refused batch is halved.
+        let (mut unmarked, mut statements) = (Unmarked::default(), 0);
+        let mut batches = vec![&write.marks[..]];
+        while let Some(marks) = batches.pop().filter(|marks| !marks.is_empty()) {
+            statements += 1;
+            match self.mark(marks).await {
+                Ok(ids) => unmarked.ids.extend(ids),
+                Err(error) if !is_data_error(&error) => return Err(error),
+                Err(_) if marks.len() > 1 && statements < MAX_MARK_STATEMENTS => {
+                    let (earlier, later) = marks.split_at(marks.len() / 2);
+                    batches.extend([later, earlier]);
+                }
+                Err(error) => {
+                    unmarked.ids.extend(marks.iter().map(|mark| mark.id));
+                    unmarked.error.get_or_insert(error);
+                }
+            }
+        }
+        Ok(unmarked)
     }
 
     async fn mark(&mut self, marks: &[Mark]) -> Result<Vec<RowId>> {

@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use super::{
-    Ending, ONE_SHOT_PATIENCE, Options, Signals, current_errors, duration,
+    Ending, ONE_SHOT_PATIENCE, Options, Signals, TICK, current_errors, duration,
     housekeeping::{Housekeeping, Scope},
     lease::{self, Grant, Intent},
     listener::Listener,
@@ -26,7 +26,6 @@ use crate::{
     telemetry::{Job, Telemetry, traces::Traces},
 };
 
-const TICK: Duration = Duration::from_secs(1);
 /// A link that comes back this fast is no reason to hand over.
 const BROKER_GRACE: Duration = Duration::from_secs(2);
 const POLL_INTERVAL_WITHOUT_WAKEUPS: Duration = Duration::from_millis(100);

@@ -90,7 +90,7 @@ impl Housekeeping {
             next = last?;
             sleep(took * rest_factor).await;
         }
-        Ok(())
+        if self.has_first_slot() { self.store.lock().await.check_position().await } else { Ok(()) }
     }
 
     async fn keep_pruning(&self) {

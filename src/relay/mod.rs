@@ -23,6 +23,7 @@ use crate::{
     telemetry::{Job, Telemetry},
 };
 
+const TICK: Duration = Duration::from_secs(1);
 const RECONNECT: Backoff = Backoff { initial: 50 * MILLISECOND, max: 2 * SECOND };
 /// How long `--until-empty` waits for a server. The daemon waits for ever.
 const ONE_SHOT_PATIENCE: Duration = Duration::from_secs(30);
@@ -44,6 +45,13 @@ pub async fn run(settings: Arc<Settings>, options: Options, telemetry: Arc<Telem
     let mut failures = 0;
     // The broker is dialled meanwhile, so that its state is reported even with the database down.
     let mut broker = workers::Dialler::start(settings.clone(), telemetry.clone());
+    // Shows that the process is alive until the main loop does.
+    let mut ticking = Box::pin(async {
+        loop {
+            telemetry.tick(started.elapsed(), 0, None);
+            sleep(TICK).await;
+        }
+    });
     let store = loop {
         let attempt = async {
             sleep(reconnect_pause(failures)).await;
@@ -51,6 +59,7 @@ pub async fn run(settings: Arc<Settings>, options: Options, telemetry: Arc<Telem
         };
         let opened = tokio::select! {
             opened = attempt => opened,
+            _ = &mut ticking => unreachable!("it never ends"),
             () = signals.next() => return Ok(Ending::Signalled),
             () = sleep_until(started + ONE_SHOT_PATIENCE), if options.until_empty => bail!(current_errors(&telemetry)),
         };
@@ -62,8 +71,8 @@ pub async fn run(settings: Arc<Settings>, options: Options, telemetry: Arc<Telem
             Err(error) => telemetry.failing(Job::Database, &error),
         }
         failures += 1;
-        telemetry.tick(started.elapsed(), 0, None);
     };
+    drop(ticking);
     Driver::start(settings, options, telemetry, store, started)?.run(&mut signals, &mut broker).await
 }
 

@@ -13,6 +13,7 @@ use super::{driver::Event, reconnect_pause};
 use crate::{
     amqp::Link,
     config::Settings,
+    message::RowId,
     pipeline::{Read, Write},
     postgres::Store,
     telemetry::{Job, Telemetry},
@@ -48,6 +49,7 @@ pub async fn writer(
     events: mpsc::Sender<Event>,
     telemetry: Arc<Telemetry>,
 ) {
+    let mut stuck: Vec<RowId> = Vec::new();
     while let Some(write) = next(&mut writes, &mut store).await {
         let mut failures = 0;
         let unmarked = loop {
@@ -59,15 +61,17 @@ pub async fn writer(
             sleep(reconnect_pause(failures)).await;
             failures += 1;
         };
-        if !unmarked.is_empty() {
-            let error = anyhow!(
-                "some confirmed rows stay unmarked: another session has them locked, or the mark has no effect"
-            );
-            telemetry.failing(Job::Marking, &error);
-        } else {
+        stuck.retain(|id| write.marks.binary_search_by_key(id, |mark| mark.id).is_err());
+        if let Some(id) = unmarked.ids.first().filter(|_| stuck.is_empty()) {
+            let cause =
+                unmarked.error.unwrap_or_else(|| anyhow!("another session has it locked, or the mark has no effect"));
+            telemetry.failing(Job::Marking, &cause.context(format!("row {id} is confirmed but cannot be marked")));
+        }
+        stuck.extend(&unmarked.ids);
+        if stuck.is_empty() {
             telemetry.working(Job::Marking);
         }
-        let _ = events.send(Event::Written { write, unmarked }).await;
+        let _ = events.send(Event::Written { write, unmarked: unmarked.ids }).await;
     }
 }
 

@@ -81,13 +81,13 @@ async fn an_expression_that_fails_on_a_row_fails_that_row_alone_and_the_commands
         world
             .sql(
                 r#"UPDATE "Events" SET body = '{private' WHERE body LIKE '% 1}'; UPDATE "Events" SET "Topic" = NULL WHERE body LIKE '% 2}';
-                   UPDATE "Events" SET meta = 'private' WHERE body LIKE '% 3}'"#,
+                   UPDATE "Events" SET meta = repeat('[', 100000) WHERE body LIKE '% 3}'"#,
             )
             .await;
         let run = world.relay_all().await.failed_with(1, "3 rows failed");
         assert_eq!(world.received().await.iter().sum::<i64>(), 4 + 5 + 9 + 10);
         let listed = world.command(&["failed", "list"]).await.succeeded().stdout;
-        for error in ["payload: invalid input syntax for type json", "routing_key: is null", "headers: invalid input"] {
+        for error in ["payload: invalid input syntax for type json", "routing_key: is null", "headers: stack depth"] {
             assert!(listed.contains(error), "{listed}");
         }
         assert!(!listed.contains("private") && !run.stderr.contains("private"));
@@ -109,6 +109,7 @@ async fn settings_that_do_not_fit_the_table_are_refused_by_name() {
         ("table.position", "made"),
         ("table.position", "absent"),
         ("table.pending", "aggregate"),
+        ("table.pending", r#""SentAt" IS NULL AND made <= now()"#),
         ("table.mark", "absent = 1"),
         ("table.mark", "aggregate = 'sent'"),
         ("table.mark", r#""SentAt" = NULL"#),
@@ -202,4 +203,64 @@ async fn doctor_warns_of_a_producer_that_deletes_what_it_inserts() {
         world.command(&["doctor"]).await.stdout.contains("no poller can see")
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_new_row_inherits_nothing_from_a_discarded_one_with_its_position() {
+    for extra_column in ["", ", created_at timestamptz DEFAULT now()"] {
+        let mut world = World::new().await;
+        world
+            .sql(&format!(
+                "CREATE TABLE box (id serial PRIMARY KEY, queue text, payload json, sent boolean{extra_column})"
+            ))
+            .await;
+        world.sql("INSERT INTO box (queue, payload) VALUES ('absent', '1')").await;
+        let settings = world.command(&["init", "--table", "box", "-o", "-"]).await.succeeded().stdout;
+        world.configure(&settings).command(&["migrate"]).await.succeeded();
+        world.relay_all().await.failed_with(1, "1 row failed");
+        world.command(&["failed", "discard", "1", "--yes"]).await.succeeded();
+
+        world.sql("TRUNCATE box RESTART IDENTITY; INSERT INTO box (queue, payload) VALUES ('inbox', '2')").await;
+        world.relay_all().await.succeeded();
+        assert_eq!(world.received().await, [2]);
+    }
+}
+
+#[tokio::test]
+async fn a_partitioned_table_with_a_status_column_is_adopted_and_an_unnumbered_row_is_reported() {
+    let mut world = World::new().await;
+    world
+        .sql(
+            "CREATE TABLE box (queue text, key text, payload json, status text, sent_at timestamptz) PARTITION BY HASH (key);
+             CREATE TABLE box_0 PARTITION OF box FOR VALUES WITH (MODULUS 2, REMAINDER 0);
+             CREATE TABLE box_1 PARTITION OF box FOR VALUES WITH (MODULUS 2, REMAINDER 1);
+             INSERT INTO box SELECT 'inbox', n % 9, to_json(n), CASE n WHEN 0 THEN 'claimed' ELSE 'new' END FROM generate_series(0, 900) n",
+        )
+        .await;
+    let settings = world.command(&["init", "--table", "box", "-o", "-"]).await.succeeded().stdout;
+    world.configure(&settings).command(&["migrate"]).await.failed_with(2, "table.mark: required");
+    world
+        .set("table.pending", "status = 'new'")
+        .set("table.mark", "status = 'sent'")
+        .set("relay.sweep_interval", "200ms");
+    world.command(&["migrate", "--alter-table"]).await.succeeded();
+    assert!(world.command(&["doctor"]).await.succeeded().stdout.contains("all present"));
+    assert_eq!(world.number("SELECT count(*) FROM pg_indexes WHERE tablename = 'box_0'").await, 2);
+    let relay = world.relay();
+    world.number_becomes("SELECT count(*) FROM box WHERE status = 'sent'", 900).await;
+    assert_first_deliveries_in_order(&world.received().await, 900, 9);
+
+    world.sql("UPDATE box SET status = 'new' WHERE status = 'claimed'").await;
+    relay.logs("some pending rows have no outbox_position").await;
+    world.command(&["migrate", "--alter-table"]).await.succeeded();
+    world.number_becomes("SELECT count(*) FROM box WHERE status = 'sent'", 901).await;
+}
+
+#[tokio::test]
+async fn a_command_without_the_tables_settings_asks_for_them() {
+    let mut world = adopted(MARKS[0]).await;
+    world.configure("");
+    for command in ["migrate", "status"] {
+        world.command(&[command]).await.failed_with(1, "OUTBOX_CONFIG");
+    }
 }

@@ -152,7 +152,7 @@ async fn each_short_string_takes_255_bytes_and_no_more() {
         for text in ["x".repeat(256), "é".repeat(128)] {
             world.insert("ok", "", 0).await;
             world.sql(&format!("UPDATE outbox.messages SET {field} = '{text}' WHERE id = lastval()")).await;
-            expected.push(format!("dead invalid {field}: 256 bytes, and AMQP allows 255"));
+            expected.push(format!("dead invalid {field}: longer than the 255 bytes that AMQP allows"));
         }
     }
     world.relay_all().await.failed_with(1, "16 rows failed");
@@ -226,4 +226,30 @@ async fn many_routing_keys_and_missing_exchanges_keep_series_and_memory_bounded(
     assert!(world.open_channels().await < 10);
     assert_eq!(relay.metric("outbox_broker_connections_total").await, 1.0);
     assert!(relay.peak_megabytes() < 48.0 && relay.log().lines().count() < 12);
+}
+
+#[tokio::test]
+async fn a_row_whose_mark_is_refused_is_named_and_stops_no_other() {
+    let world = World::new().await;
+    world.insert_many(1, 5000, 100).await;
+    world.sql("ALTER TABLE outbox.messages ADD CONSTRAINT picky CHECK (id <> 77) NOT VALID").await;
+    let relay = world.relay();
+    world.unpublished_becomes(1).await;
+    relay.logs("row 77 is confirmed but cannot be marked").await;
+    world.sql("ALTER TABLE outbox.messages DROP CONSTRAINT picky").await;
+    world.unpublished_becomes(0).await;
+    assert_eq!(world.received().await.len(), 5000);
+}
+
+#[tokio::test]
+async fn text_that_is_not_utf8_makes_only_its_row_dead() {
+    let mut world = World::new().await;
+    world.sql(&format!("CREATE DATABASE {}_ascii TEMPLATE template0 ENCODING 'SQL_ASCII'", world.name)).await;
+    world.database_url += "_ascii";
+    let url = world.database_url.clone();
+    world.set("DATABASE_URL", url).command(&["migrate"]).await.succeeded();
+    world.session(r"INSERT INTO outbox.messages (routing_key, payload) VALUES ('inbox', '1'), ('inbox', to_json(E'\xff'::text))").await;
+    world.relay_all().await.failed_with(1, "1 row failed");
+    assert!(world.command(&["failed", "list"]).await.stdout.contains("payload: invalid byte sequence"));
+    assert_eq!(world.received().await, [1]);
 }

@@ -30,6 +30,7 @@ async fn servers_that_accept_and_say_nothing_meet_a_deadline() {
     let relay = world.set("AMQP_URL", &proxies[1].url).set("broker.timeout", "500ms").relay();
     eventually("each was tried often", async || proxies.iter().all(|proxy| proxy.accepted() > 5)).await;
     assert_eq!(relay.log().matches("no answer within 500ms").count(), 2);
+    assert!(relay.get("/status.json").await.1.contains("uptime_seconds"), "it shows no sign of life");
     assert!(relay.status("Threads") < 7.0 && relay.open_files() < 25);
 }
 

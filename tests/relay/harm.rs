@@ -72,8 +72,10 @@ async fn huge_rows_are_bounded_by_the_byte_cap_in_the_read_as_well() {
              INSERT INTO outbox.messages (routing_key, payload_bytes) SELECT 'sink', bytes FROM body, generate_series(1, 100)",
         )
         .await;
+    world.sql("INSERT INTO outbox.messages (routing_key, reply_to, payload) SELECT 'x', repeat('x', 1 << 20), '0' FROM generate_series(1, 300)").await;
     let relay = world.relay();
-    world.unpublished_becomes(0).await;
+    world.number_becomes("SELECT count(*) FROM outbox.failures", 300).await;
+    world.unpublished_becomes(300).await;
     assert!(relay.peak_megabytes() < 160.0, "{} MB", relay.peak_megabytes());
     assert!(!relay.log().contains("ERROR"), "{}", relay.log());
 }
@@ -154,6 +156,7 @@ async fn the_documented_grants_are_enough_for_each_role() {
     relay.metric_becomes("outbox_pruned_total", 1.0).await;
     assert!(world.command(&["doctor"]).await.stdout.contains("enough to relay"));
 
+    world.command(&["replay", "--all"]).await.failed_with(1, "grants");
     world.set("DATABASE_URL", operator_url);
     for command in ["status", "failed retry 2 --set-routing-key ok", "failed discard 3 --yes", "replay --all"] {
         world.command(&command.split(' ').collect::<Vec<_>>()).await.succeeded();
@@ -200,4 +203,15 @@ async fn a_database_with_odd_defaults_is_relayed_all_the_same() {
     let delivery = world.drain("inbox").await.remove(0);
     assert_eq!((&delivery.data[..], *delivery.properties.timestamp()), (&b"\\\0\xff"[..], Some(1_712_345_678)));
     assert_eq!(world.texts("SELECT routing_key FROM outbox.failures").await, [r"it's \"]);
+}
+
+#[tokio::test]
+async fn a_long_import_takes_one_lock_for_its_wake_up() {
+    let world = World::new().await;
+    let insert = World::insertion("ok", "", 0);
+    let _import = world
+        .session(&format!("BEGIN; DO $$ BEGIN FOR i IN 1..20 LOOP {insert}; PERFORM pg_sleep(0.011); END LOOP; END $$"))
+        .await;
+    let locks = "SELECT count(*) FROM pg_locks JOIN pg_database d ON d.oid = database WHERE locktype = 'advisory' AND datname = current_database()";
+    assert_eq!(world.number(locks).await, 1);
 }

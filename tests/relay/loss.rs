@@ -191,7 +191,7 @@ async fn a_killed_relay_leaves_nothing_behind_and_repeats_at_most_two_windows() 
 }
 
 #[tokio::test]
-async fn rows_of_a_truncated_table_with_restarted_ids_are_all_sent() {
+async fn rows_of_a_truncated_table_with_restarted_ids_are_all_sent_in_order() {
     let mut world = World::new().await;
     world.insert("unbound", "a", 1).await;
     world.insert_many(2, 10, 0).await;
@@ -200,9 +200,11 @@ async fn rows_of_a_truncated_table_with_restarted_ids_are_all_sent() {
     world.unpublished_becomes(1).await;
 
     world.sql("TRUNCATE outbox.messages RESTART IDENTITY").await;
-    world.insert("ok", "a", 11).await;
+    for number in 11..30 {
+        world.insert("ok", "a", number).await;
+    }
     world.unpublished_becomes(0).await;
-    assert_eq!(world.received().await.last(), Some(&11));
+    assert_eq!(world.received().await[9..], Vec::from_iter(11..30));
 }
 
 #[tokio::test]

@@ -119,3 +119,31 @@ async fn a_pipelined_key_fills_the_window_and_keeps_its_order_through_cuts_and_a
     world.relay_all().await.succeeded();
     assert_first_deliveries_in_order(&world.received().await, 30_000, 1);
 }
+
+#[tokio::test]
+async fn an_id_that_is_drawn_well_before_its_insert_is_not_overtaken() {
+    let mut world = World::new().await;
+    let _relay = world.set("relay.sweep_interval", "1h").relay().active().await;
+    // The first draw from a sequence is logged, and so gives its transaction an xid. The second is not.
+    world.insert("ok", "", 0).await;
+    let mut slow = world.session("BEGIN; SELECT nextval('outbox.messages_id_seq')").await;
+    world.insert_many(1, 3000, 1).await;
+    world.unpublished_becomes(0).await;
+    let insert =
+        "INSERT INTO outbox.messages (id, exchange, routing_key, ordering_key, payload) OVERRIDING SYSTEM VALUE
+                  VALUES (2, 'events', 'ok', 'a', '-1'); COMMIT";
+    sqlx::raw_sql(insert).execute(&mut slow).await.unwrap();
+    world.insert("ok", "a", -2).await;
+    world.unpublished_becomes(0).await;
+    assert_eq!(world.received().await[3001..], [-1, -2]);
+}
+
+#[tokio::test]
+async fn a_session_that_only_holds_the_sequence_cannot_stop_the_scan() {
+    let world = World::new().await;
+    world.insert_many(1, 20_000, 0).await;
+    world.sql("DELETE FROM outbox.messages WHERE id % 2 = 0").await;
+    let _idle = world.session("BEGIN; SELECT last_value FROM pg_sequences").await;
+    world.relay_all().await.succeeded();
+    assert_eq!(world.unpublished().await, 0);
+}

@@ -52,7 +52,7 @@ impl Table {
 
     pub fn read(&self, now: Micros, read: &Read) -> Reply {
         let (rows, max_bytes): (Vec<Found>, _) = match read {
-            Read::Census { position } => {
+            Read::Census { position, .. } => {
                 let writer = |open: &Transaction| Writer { name: Some(open.number.to_string()), xid: open.xid };
                 let top = self.pending(RowId::MIN, RowId::MAX).map(|(id, _)| id).fold(*position, RowId::max);
                 return Reply::Census(Census { top, writers: self.open.iter().map(writer).collect() });
@@ -79,7 +79,13 @@ impl Table {
         let rows: Vec<_> = rows.into_iter().take_while(fits).collect();
         let snapshot =
             Snapshot { next_xid: self.next_xid, running: self.open.iter().filter_map(|open| open.xid).collect() };
-        Reply::Page(Page { bytes: rows.iter().map(Found::bytes).sum(), rows, snapshot, database_time: now })
+        Reply::Page(Page {
+            bytes: rows.iter().map(Found::bytes).sum(),
+            rows,
+            snapshot,
+            database_time: now,
+            generation: 0,
+        })
     }
 
     pub fn sweep(&self, through: RowId) -> Vec<(RowId, Timer)> {

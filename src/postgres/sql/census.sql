@@ -1,6 +1,7 @@
 -- The highest unpublished id, then the open transactions that may hold an id that is not visible.
 -- A transaction draws its id before it has an xid, so a snapshot cannot list them; its lock on the
--- sequence can. pg_dump takes that lock too, but has neither an xid nor a write lock on the table.
+-- sequence can. Whoever only looks at the sequence takes that lock too. So pg_dump is passed over,
+-- and once gaps pile up ($2), so is any holder with neither an xid nor a write lock on the table.
 SELECT greatest($1::int8, (SELECT max({position}) FROM {table} t WHERE ({pending}) AND {position} > $1::int8)),
        pg_snapshot_xmax(pg_current_snapshot())::text::int8, writer.found, writer.name, writer.xid
 FROM (SELECT) once
@@ -14,5 +15,6 @@ LEFT JOIN (
            AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))
     GROUP BY virtualtransaction, pid
     HAVING bool_or(relation = to_regclass({id_source}))
-       AND bool_or(relation = to_regclass({table_name}) OR locktype = 'transactionid')
+       AND (bool_or(relation = to_regclass({table_name}) OR locktype = 'transactionid')
+            OR NOT $2::bool AND pid NOT IN (SELECT pid FROM pg_stat_activity WHERE application_name = 'pg_dump'))
 ) writer ON true

@@ -9,6 +9,7 @@ SELECT current_setting('server_version_num')::int AS version, current_setting('s
           AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL)) AS oldest_transaction_seconds,
        coalesce(s.n_live_tup, 0) AS live_rows, coalesce(s.n_dead_tup, 0) AS dead_tuples,
        coalesce(s.n_tup_del, 0) AS deleted_rows, coalesce(s.n_tup_upd, 0) AS updated_rows,
-       coalesce((SELECT seqcache FROM pg_sequence WHERE seqrelid = to_regclass($2::text)), 1) AS sequence_cache
+       coalesce(q.seqcache, 1) AS sequence_cache, coalesce(q.seqincrement, 1) AS sequence_increment
 FROM (SELECT) once
+LEFT JOIN pg_sequence q ON q.seqrelid = to_regclass($2::text)
 LEFT JOIN pg_stat_all_tables s ON s.relid = to_regclass($1::text)

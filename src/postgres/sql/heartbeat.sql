@@ -2,8 +2,7 @@
 -- command, a failover, a TRUNCATE or a restarted sequence.
 SELECT id, name, partitions, ready, slots, date_part('epoch', expires_at - clock_timestamp()),
        CASE WHEN id = $1::int8 THEN (
-           SELECT concat_ws(' ', revision, pg_postmaster_start_time(),
-                            pg_relation_filenode(to_regclass({table_name})), pg_relation_filenode(to_regclass({id_source})))
+           SELECT concat_ws(' ', revision, pg_postmaster_start_time(), {generation})
            FROM {schema}.control
        ) END,
        date_part('epoch', since)

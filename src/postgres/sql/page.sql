@@ -5,7 +5,7 @@
 SELECT NULL::int8, NULL::int8,
        CASE WHEN pg_is_in_recovery() THEN 'standby' ELSE pg_current_snapshot()::text END,
        date_part('epoch', clock_timestamp()),
-       NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL,
+       {generation}, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL,
        NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
 UNION ALL
 (SELECT _id, _key, _standing, date_part('epoch', greatest(_next_attempt_at, _available_at)),
@@ -14,8 +14,10 @@ UNION ALL
         CASE WHEN _size <= {max_size} THEN _json END,
         CASE WHEN _size <= {max_size} THEN encode(_bytes, 'hex') END,
         CASE WHEN _size <= {max_size} THEN _headers END,
-        _message_id, _exchange, _routing_key, _content_type, _content_encoding, _message_type,
-        _correlation_id, _reply_to, _priority, _ttl_ms,
+-- One character more than AMQP allows is enough to refuse the row.
+        left(_message_id, 256), left(_exchange, 256), left(_routing_key, 256), left(_content_type, 256),
+        left(_content_encoding, 256), left(_message_type, 256), left(_correlation_id, 256), left(_reply_to, 256),
+        _priority, _ttl_ms,
         CASE WHEN _size > 4096 AND _size <= {max_size}
              THEN set_config('outbox_relay.room', (current_setting('outbox_relay.room')::int8 - _size)::text, true) END
 FROM (
