@@ -11,7 +11,7 @@ mod yardsticks;
 use drain::{Hindrance, Work, against_ceiling, against_plain};
 use support::{World, variable};
 
-const WORKLOADS: [(&str, &str); 12] = [
+const WORKLOADS: [(&str, &str); 14] = [
     ("drain", "250,000 rows beside the ceiling and the textbook loop (the default)"),
     ("keys", "no keys, distinct keys, skewed keys; a classic queue and a stream"),
     ("bodies", "4 KiB, 64 KiB and 1 MiB bodies; ten headers"),
@@ -21,6 +21,8 @@ const WORKLOADS: [(&str, &str); 12] = [
     ("latency", "insert to consumer at 5, 500 and 10,000 rows a second"),
     ("hindered-latency", "the same at 500 rows a second, beside each hindrance"),
     ("large", "2.5 million pending and 10 million published rows, and the commands' times"),
+    ("retention", "a drain while a million expired rows are deleted"),
+    ("handover", "how soon a standby publishes after the owner stops, is killed or freezes"),
     ("idle", "one idle relay, and fifty standbys"),
     ("producers", "32 writers with and without the wake-up trigger"),
     ("all", "all of these"),
@@ -51,7 +53,7 @@ async fn run(name: &str) {
         "keys" => {
             against_ceiling("no keys", Work { key: "NULL", ..short }).await;
             against_ceiling("every key different", Work { key: "n", ..short }).await;
-            // The busiest of these 100,000 keys has a thousandth of the rows, and half of the rows are in a fifth of the keys.
+            // The busiest of these 100,000 keys has 0.3% of the rows, and a quarter of them have half.
             against_ceiling("skewed keys", Work { key: "floor(100000 * random() ^ 2)", ..short }).await;
             against_ceiling("classic queue", Work { queue: "classic", ..plain }).await;
             against_ceiling("stream", Work { queue: "stream", ..plain }).await;
@@ -93,6 +95,8 @@ async fn run(name: &str) {
             }
         }
         "large" => overhead::large_table().await,
+        "retention" => overhead::retention().await,
+        "handover" => overhead::handover().await,
         "idle" => overhead::idle().await,
         "producers" => overhead::producers().await,
         _ => WORKLOADS.iter().for_each(|(name, what)| println!("  {name:18}{what}")),

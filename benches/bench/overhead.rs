@@ -1,10 +1,11 @@
-//! What the relay costs when idle, on a large table, and to the producers.
+//! What the relay costs when idle, on a large table, in a handover, and to the producers.
 
 use std::{
     process::Command,
     time::{Duration, Instant},
 };
 
+use nix::sys::signal::Signal;
 use tokio::time::sleep;
 
 use crate::{
@@ -50,6 +51,41 @@ pub async fn large_table() {
     time_commands("12.5 million rows", &world).await;
     let figures = drain::watch(&world, &world.relay(), 500_000).await;
     drain::print("2.5M pending, 10M published", "the plain rate", &[(figures, plain.rate)]);
+}
+
+pub async fn retention() {
+    let mut runs = Vec::new();
+    let mut prune_rates = Vec::new();
+    for _ in 0..rounds() {
+        let plain = drain::drain(Work::default()).await.1;
+        let world = fresh_world("quorum").await;
+        world
+            .sql("INSERT INTO outbox.messages (routing_key, payload, created_at, published_at) SELECT 'ok', to_json(repeat('x', 254)), 'epoch', 'epoch' FROM generate_series(1, 1000000)")
+            .await;
+        drain::fill(&world, Work::default()).await;
+        let relay = world.relay();
+        let (figures, took) = timed(drain::watch(&world, &relay, Work::default().rows)).await;
+        prune_rates.push(relay.metric("outbox_pruned_total").await / took.as_secs_f64());
+        runs.push((figures, plain.rate));
+    }
+    drain::print(&format!("{:.0} deleted a second", median(prune_rates)), "the plain rate", &runs);
+}
+
+pub async fn handover() {
+    for signal in [Signal::SIGTERM, Signal::SIGKILL, Signal::SIGSTOP] {
+        let mut longest = Duration::ZERO;
+        for _ in 0..rounds() {
+            let world = fresh_world("quorum").await;
+            let owner = world.relay().active().await;
+            let standby = world.relay();
+            world.number_becomes("SELECT count(*) FROM outbox.replicas WHERE ready", 2).await;
+            world.insert_many(1, 100_000, 1000).await;
+            owner.metric_reaches("outbox_published_total", 5000.0).await;
+            owner.signal(signal);
+            longest = longest.max(standby.metric_reaches("outbox_published_total", 1.0).await);
+        }
+        println!("  {:26}{:.2} s at most", signal.as_str(), longest.as_secs_f64());
+    }
 }
 
 async fn time_commands(size: &str, world: &World) {

@@ -43,6 +43,7 @@ pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()
     if arguments.dry_run {
         return preview(settings, arguments.limit.into()).await;
     }
+    let signals = relay::Signals::new()?;
     let telemetry = Arc::new(Telemetry::new(settings.relay.max_unconfirmed));
     let name = &settings.relay.name;
     // A one-off run often stands beside the daemon, which has the port.
@@ -57,7 +58,7 @@ pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()
     );
 
     let options = relay::Options { until_empty: arguments.until_empty, wait_for_schema: arguments.wait_for_schema };
-    if let Ending::Emptied = relay::run(settings.clone(), options, telemetry).await? {
+    if let Ending::Emptied = relay::run(settings.clone(), options, telemetry, signals).await? {
         let counts = Store::open(settings).await?.survey(5_000).await?.counts;
         let failed = counts.retrying + counts.dead;
         ensure!(failed == 0, "{} failed; see `outbox-relay failed list`", output::rows(failed));

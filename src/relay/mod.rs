@@ -39,8 +39,12 @@ pub enum Ending {
     Emptied,
 }
 
-pub async fn run(settings: Arc<Settings>, options: Options, telemetry: Arc<Telemetry>) -> Result<Ending> {
-    let mut signals = Signals::new()?;
+pub async fn run(
+    settings: Arc<Settings>,
+    options: Options,
+    telemetry: Arc<Telemetry>,
+    mut signals: Signals,
+) -> Result<Ending> {
     let started = Instant::now();
     let mut failures = 0;
     // The broker is dialled meanwhile, so that its state is reported even with the database down.
@@ -76,10 +80,10 @@ pub async fn run(settings: Arc<Settings>, options: Options, telemetry: Arc<Telem
     Driver::start(settings, options, telemetry, store, started)?.run(&mut signals, &mut broker).await
 }
 
-struct Signals([Signal; 2]);
+pub struct Signals([Signal; 2]);
 
 impl Signals {
-    fn new() -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let listen = |kind| signal(kind).context("cannot listen for signals");
         Ok(Self([listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?]))
     }
