@@ -121,16 +121,16 @@ END
 $$;
 
 -- Notifying commits take turns on one lock, so only the writer that gets through the gate
--- notifies. The gate changes every 10 ms, so a long transaction cannot keep it shut. A
+-- notifies. The gate changes every 20 ms, so a long transaction cannot keep it shut. A
 -- transaction passes it once at most, or an import would fill the server's lock table. A
 -- notification would fail PREPARE TRANSACTION, and a full notification queue would fail COMMIT.
 CREATE FUNCTION {schema}.wake_relay() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
-    IF current_setting('outbox_relay.woke_' || TG_RELID::text, true) = 'yes' THEN
-        RETURN NULL;
-    END IF;
-    IF pg_try_advisory_xact_lock(TG_RELID::integer, -1 - (date_part('epoch', clock_timestamp()) * 100)::bigint::bit(30)::integer) THEN
-        PERFORM set_config('outbox_relay.woke_' || TG_RELID::text, 'yes', true);
+    -- One expression, with constants that fold, since every insert pays for it.
+    IF current_setting('outbox_relay.woke_' || md5({channel}), true) IS DISTINCT FROM 'yes'
+        AND pg_try_advisory_xact_lock(hashtextextended({channel}, 0) # (date_part('epoch', clock_timestamp()) * 50)::bigint)
+    THEN
+        PERFORM set_config('outbox_relay.woke_' || md5({channel}), 'yes', true);
         IF current_setting('max_prepared_transactions') = '0' AND pg_notification_queue_usage() < 0.01 THEN
             PERFORM pg_notify({channel}, '');
         END IF;

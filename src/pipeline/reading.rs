@@ -209,7 +209,8 @@ impl Pipeline {
     }
 
     fn fire_timers(&mut self, database_time: Micros) {
-        if !self.may_fire_timers() {
+        // Waiting for `next_due` lets retries gather, so that few scans find a read by key ahead of them.
+        if !self.may_fire_timers() || self.timers.next_due().is_none_or(|due_at| due_at > database_time) {
             return;
         }
         let mut reopened = Vec::new();

@@ -13,7 +13,7 @@ const MAX_TIMERS: usize = 131_072;
 /// Retries that fail again are paced, so that they leave the broker to the healthy rows.
 const RETRY_COST: Micros = SECOND / 500;
 const RETRY_BURST: Micros = 256 * RETRY_COST;
-const RETRY_BATCH: Micros = 8 * RETRY_COST;
+const RETRY_BATCH: Micros = 16 * RETRY_COST;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Timer {

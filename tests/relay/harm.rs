@@ -210,7 +210,7 @@ async fn a_long_import_takes_one_lock_for_its_wake_up() {
     let world = World::new().await;
     let insert = World::insertion("ok", "", 0);
     let _import = world
-        .session(&format!("BEGIN; DO $$ BEGIN FOR i IN 1..20 LOOP {insert}; PERFORM pg_sleep(0.011); END LOOP; END $$"))
+        .session(&format!("BEGIN; DO $$ BEGIN FOR i IN 1..20 LOOP {insert}; PERFORM pg_sleep(0.02); END LOOP; END $$"))
         .await;
     let locks = "SELECT count(*) FROM pg_locks JOIN pg_database d ON d.oid = database WHERE locktype = 'advisory' AND datname = current_database()";
     assert_eq!(world.number(locks).await, 1);
