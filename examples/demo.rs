@@ -1,10 +1,10 @@
 //! Runs the producer, the relay and the consumer together. `scripts/dev demo` starts it.
 
-use std::time::Duration;
+use std::{process::Stdio, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use sqlx::PgPool;
-use tokio::process::Command;
+use tokio::{io::AsyncReadExt, process::Command};
 
 const RELAY: &str = "../outbox-relay";
 const ORDERS: i64 = 1000;
@@ -17,7 +17,9 @@ async fn main() -> Result<()> {
     step("Creating the outbox, then starting the consumer and the relay");
     run(RELAY, &["migrate"]).await?;
     sqlx::raw_sql(include_str!("schema.sql")).execute(&database).await?;
-    let _consumer = command("consumer", &[])?.spawn()?;
+    let mut consumer = command("consumer", &[])?.stdout(Stdio::piped()).spawn()?;
+    // It speaks once it has declared its exchange and queue.
+    consumer.stdout.as_mut().context("no pipe")?.read_u8().await.context("the consumer did not start")?;
     let _relay = command(RELAY, &["run"])?.spawn()?;
 
     step(&format!("Placing one order whose routing key has no binding, then {ORDERS} that have"));
