@@ -172,11 +172,7 @@ pub async fn drain(work: Work) -> (World, Figures) {
     };
     if let Some(mark) = work.adopted_mark {
         world.sql("CREATE TABLE events (id uuid PRIMARY KEY DEFAULT gen_random_uuid(), topic text, aggregate text, body json, sent_at timestamptz)").await;
-        world.configure(&format!(
-            "[table]\nname = 'events'\nposition = 'seq'\npending = 'sent_at IS NULL'\nmark = '{mark}'\n[table.columns]\n\
-             message_id = 'id'\nexchange = \"'events'\"\nrouting_key = 'topic'\nordering_key = 'aggregate'\npayload = 'body'"
-        ));
-        world.command(&["migrate", "--alter-table"]).await.succeeded();
+        world.adopt_events(mark).await;
     }
     fill(&world, work).await;
     world.set("relay.ordering", work.ordering);

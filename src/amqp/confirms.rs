@@ -69,13 +69,11 @@ impl Confirms {
     pub fn publish(&mut self, id: RowId, envelope: Envelope, body: Arc<[u8]>, sent_at: Instant) {
         let Envelope { exchange, routing_key, mandatory, properties } = envelope;
         let (channel, number) = (self.channel.clone(), self.next_number);
-        let options = BasicPublishOptions { mandatory, immediate: false };
-        let mut future: BoxFuture<'static, _> = Box::pin(async move {
-            match channel.basic_publish(exchange, routing_key, options, &body, properties).await {
-                Ok(confirm) => (number, confirm.await),
-                Err(error) => (number, Err(error)),
-            }
-        });
+        let confirm = async move {
+            let options = BasicPublishOptions { mandatory, immediate: false };
+            channel.basic_publish(exchange, routing_key, options, &body, properties).await?.await
+        };
+        let mut future = confirm.map(move |confirmation| (number, confirmation)).boxed();
         // The first poll queues the frames, so it decides the order on the wire.
         if let Poll::Ready(early) = future.poll_unpin(&mut Context::from_waker(Waker::noop())) {
             future = std::future::ready(early).boxed();

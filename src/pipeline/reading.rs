@@ -265,7 +265,7 @@ impl Pipeline {
             self.pace.scan_at = now;
             return;
         }
-        let complete = page.bytes <= self.page_bytes() && page.rows.len() < limit;
+        let complete = !self.may_be_cut_short(&page) && page.rows.len() < limit;
         let ids: Vec<RowId> = page.rows.iter().map(|found| found.id).collect();
         let was_crowded = self.cursor.is_crowded();
         self.cursor.advance(&ids, complete);
@@ -298,7 +298,7 @@ impl Pipeline {
 
     fn take_refill(&mut self, now: Micros, page: Page, refills: &[Refill]) {
         self.pace.refill_rows = self.next_page_rows(&page, self.pace.refill_rows);
-        let is_cut_short = page.bytes > self.page_bytes();
+        let is_cut_short = self.may_be_cut_short(&page);
         let mut rows = page.rows.into_iter().peekable();
         for refill in refills {
             let key = refill.key;
@@ -353,6 +353,10 @@ impl Pipeline {
 
     fn page_bytes(&self) -> usize {
         self.limits.window_bytes / 4
+    }
+
+    fn may_be_cut_short(&self, page: &Page) -> bool {
+        page.bytes > self.page_bytes()
     }
 
     /// Sizes are unknown until rows arrive, so each page is sized by the one before.

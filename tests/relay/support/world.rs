@@ -15,6 +15,8 @@ use tempfile::TempDir;
 
 use super::{Finished, PATIENCE, Process, eventually, http_get, variable};
 
+pub(super) const UNPUBLISHED: &str = "SELECT count(*) FROM outbox.messages WHERE published_at IS NULL";
+
 pub struct World {
     pub name: String,
     pub database_url: String,
@@ -91,6 +93,15 @@ impl World {
         self.set("OUTBOX_CONFIG", path)
     }
 
+    /// Adopts the caller's table `events (id, topic, aggregate, body, sent_at)`.
+    pub async fn adopt_events(&mut self, mark: &str) {
+        self.configure(&format!(
+            "[table]\nname = 'events'\nposition = 'seq'\npending = 'sent_at IS NULL'\nmark = '{mark}'\n[table.columns]\n\
+             message_id = 'id'\nexchange = \"'events'\"\nrouting_key = 'topic'\nordering_key = 'aggregate'\npayload = 'body'"
+        ));
+        self.command(&["migrate", "--alter-table"]).await.succeeded();
+    }
+
     pub fn spawn_program(&self, program: impl AsRef<std::ffi::OsStr>, arguments: &[&str]) -> Process {
         Process::spawn(
             Command::new(program).args(arguments).env_clear().envs(&self.environment).current_dir(&self.directory),
@@ -165,11 +176,11 @@ impl World {
     }
 
     pub async fn unpublished(&self) -> i64 {
-        self.number("SELECT count(*) FROM outbox.messages WHERE published_at IS NULL").await
+        self.number(UNPUBLISHED).await
     }
 
     pub async fn unpublished_becomes(&self, expected: i64) -> Duration {
-        self.number_becomes("SELECT count(*) FROM outbox.messages WHERE published_at IS NULL", expected).await
+        self.number_becomes(UNPUBLISHED, expected).await
     }
 
     pub async fn states(&self) -> Vec<String> {

@@ -15,7 +15,7 @@ use sqlx::{AssertSqlSafe, Connection, PgConnection, Row};
 use tokio::time::sleep;
 
 pub use self::check::Verdict;
-use super::{Process, Proxy, Server, World, at_port, cluster, eventually, port_of};
+use super::{Process, Proxy, Server, World, at_port, cluster, eventually, port_of, world::UNPUBLISHED};
 
 const WINDOW: usize = 256;
 const PARTITIONS: usize = 2;
@@ -123,7 +123,7 @@ pub async fn run(plan: Plan) -> Verdict {
     }
 
     let unpublished = match plan.table {
-        TableStyle::BuiltIn => "SELECT count(*) FROM outbox.messages WHERE published_at IS NULL",
+        TableStyle::BuiltIn => UNPUBLISHED,
         _ => "SELECT count(*) FROM events WHERE sent_at IS NULL",
     };
     let mut left = chaos.world.number(unpublished).await;
@@ -170,11 +170,7 @@ impl Chaos {
             .await;
         if let TableStyle::AdoptedUpdate | TableStyle::AdoptedDelete = plan.table {
             let mark = if let TableStyle::AdoptedDelete = plan.table { "delete" } else { "sent_at = now()" };
-            world.configure(&format!(
-                "[table]\nname = 'events'\nposition = 'seq'\npending = 'sent_at IS NULL'\nmark = '{mark}'\n[table.columns]\n\
-                 message_id = 'id'\nexchange = \"'events'\"\nrouting_key = 'topic'\nordering_key = 'aggregate'\npayload = 'body'"
-            ));
-            world.command(&["migrate", "--alter-table"]).await.succeeded();
+            world.adopt_events(mark).await;
         }
         world.retry_quickly().set("relay.max_unconfirmed", WINDOW).set("relay.partitions", PARTITIONS);
         let mut relays = Vec::new();
