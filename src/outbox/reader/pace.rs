@@ -1,0 +1,157 @@
+//! When each kind of read is due, and how many rows it asks for.
+
+use super::request::Page;
+use crate::{
+    message::{MILLISECOND, Micros},
+    outbox::{Policy, RECONNECT},
+};
+
+/// A gated notification can be skipped, so polls follow any activity: after 1 ms, then 2, 4, ...
+const FIRST_POLL_DELAY: Micros = MILLISECOND;
+const POLL_INTERVAL_WITHOUT_WAKEUPS: Micros = 100 * MILLISECOND;
+/// Under steady load, a short pause between scans makes them larger and far cheaper a row.
+const BUSY_PAGE_ROWS: usize = 4;
+const BUSY_PAUSE: Micros = MILLISECOND;
+/// Pages grow from this, so that a read that timed out is followed by a small one.
+pub const FIRST_PAGE_ROWS: usize = 16;
+const CENSUS_INTERVAL: Micros = 250 * MILLISECOND;
+const CROWDED_CENSUS_INTERVAL: Micros = 20 * MILLISECOND;
+const CHANGES_INTERVAL: Micros = 700 * MILLISECOND;
+const NEWEST_INTERVAL: Micros = 50 * MILLISECOND;
+const LONG_AGO: Micros = Micros::MIN / 2;
+
+pub struct Pace {
+    policy: Policy,
+    wakeups_work: bool,
+    failures: u32,
+    resume_at: Micros,
+    scan_at: Micros,
+    scan_not_before: Micros,
+    poll_delay: Micros,
+    is_woken: bool,
+    last_census_at: Micros,
+    changes_at: Micros,
+    newest_at: Micros,
+    scan_rows: usize,
+    refill_rows: usize,
+}
+
+impl Pace {
+    pub fn new(policy: Policy) -> Self {
+        Self {
+            policy,
+            wakeups_work: false,
+            failures: 0,
+            resume_at: LONG_AGO,
+            scan_at: LONG_AGO,
+            scan_not_before: LONG_AGO,
+            poll_delay: FIRST_POLL_DELAY,
+            is_woken: false,
+            last_census_at: LONG_AGO,
+            changes_at: LONG_AGO,
+            newest_at: LONG_AGO,
+            scan_rows: policy.page_rows.min(FIRST_PAGE_ROWS),
+            refill_rows: policy.page_rows.min(FIRST_PAGE_ROWS),
+        }
+    }
+
+    pub fn restart(&mut self) {
+        let (wakeups_work, failures, resume_at) = (self.wakeups_work, self.failures, self.resume_at);
+        *self = Self { wakeups_work, failures, resume_at, ..Self::new(self.policy) };
+    }
+
+    pub fn wake(&mut self) {
+        self.is_woken = true;
+    }
+
+    pub fn set_wakeups(&mut self, work: bool) {
+        self.is_woken |= std::mem::replace(&mut self.wakeups_work, work) != work;
+    }
+
+    pub fn failed(&mut self, now: Micros, random: &mut fastrand::Rng) {
+        self.resume_at = if self.failures == 0 { now } else { now + RECONNECT.after(self.failures, random) };
+        self.failures += 1;
+    }
+
+    pub fn is_failing(&self) -> bool {
+        self.failures > 0
+    }
+
+    pub fn resume_at(&self) -> Micros {
+        self.resume_at
+    }
+
+    pub fn scan_at(&self) -> Micros {
+        if self.is_woken { self.scan_not_before.min(self.scan_at) } else { self.scan_at }
+    }
+
+    pub fn scan_now(&mut self) {
+        self.scan_at = LONG_AGO;
+    }
+
+    /// Returns how many rows to ask for.
+    pub fn start_scan(&mut self) -> usize {
+        if std::mem::take(&mut self.is_woken) {
+            self.poll_delay = FIRST_POLL_DELAY;
+        }
+        self.scan_rows
+    }
+
+    pub fn scanned(&mut self, now: Micros, page: &Page, is_complete: bool, expects_more: bool) {
+        self.failures = 0;
+        self.scan_rows = self.next_page_rows(page, self.scan_rows);
+        if !page.rows.is_empty() || expects_more {
+            self.poll_delay = FIRST_POLL_DELAY;
+        }
+        self.scan_at = if is_complete { now + self.poll_delay } else { now };
+        self.scan_not_before = if page.rows.len() >= BUSY_PAGE_ROWS { now + BUSY_PAUSE } else { now };
+        let longest = if self.wakeups_work { Micros::MAX } else { POLL_INTERVAL_WITHOUT_WAKEUPS };
+        self.poll_delay = (self.poll_delay * 2).min(self.policy.poll_interval).min(longest);
+    }
+
+    pub fn refill_rows(&self) -> usize {
+        self.refill_rows
+    }
+
+    pub fn refilled(&mut self, page: &Page) {
+        self.refill_rows = self.next_page_rows(page, self.refill_rows);
+    }
+
+    pub fn census_at(&self, is_crowded: bool) -> Micros {
+        self.last_census_at + if is_crowded { CROWDED_CENSUS_INTERVAL } else { CENSUS_INTERVAL }
+    }
+
+    pub fn took_census(&mut self, now: Micros) {
+        (self.last_census_at, self.scan_at) = (now, now);
+    }
+
+    pub fn changes_at(&self) -> Micros {
+        self.changes_at
+    }
+
+    pub fn changes_now(&mut self) {
+        self.changes_at = LONG_AGO;
+    }
+
+    /// Often enough that the read which follows still falls within a poll interval.
+    pub fn start_changes(&mut self, now: Micros) {
+        self.changes_at = now + CHANGES_INTERVAL.min(self.policy.poll_interval * 7 / 10);
+    }
+
+    pub fn newest_at(&self) -> Micros {
+        self.newest_at
+    }
+
+    pub fn took_newest(&mut self, now: Micros) {
+        self.newest_at = now + NEWEST_INTERVAL;
+    }
+
+    /// Sizes are unknown until rows arrive, so each page is sized by the one before.
+    fn next_page_rows(&self, page: &Page, limit: usize) -> usize {
+        if page.rows.is_empty() {
+            return limit;
+        }
+        let fitting = self.policy.page_bytes() * page.rows.len() / page.bytes.max(1);
+        fitting.min(limit * 4).clamp(1, self.policy.page_rows)
+    }
+}
