@@ -1,0 +1,80 @@
+//! What the window needs of whatever carries rows to a broker.
+
+use crate::message::{Failure, Micros, Outcome, Row, SECOND};
+
+/// After this many links in a row have ended with no answer to their publishes, the broker is down
+/// in all but name, until one answers or lasts.
+const FRUITLESS_LINKS: u32 = 3;
+const LASTING: Micros = 5 * SECOND;
+
+pub trait Sink {
+    /// A sink that takes the row takes its body too, and owes it exactly one `Outcome`.
+    fn offer(&mut self, now: Micros, row: &mut Row, manner: Manner) -> Offer;
+}
+
+#[derive(Clone, Copy)]
+pub struct Manner {
+    /// Earlier rows of its lane are unconfirmed, and it must not overtake them.
+    pub follows: bool,
+    /// Its confirm may never come, and that must delay no other.
+    pub may_be_silent: bool,
+}
+
+pub enum Offer {
+    Taken {
+        /// Later rows could overtake it, so they must wait for its outcome.
+        is_apart: bool,
+    },
+    /// The row is at fault, and was not sent.
+    Refused(Failure),
+    /// Not while earlier rows of its lane are unconfirmed.
+    AfterItsLane,
+    /// Not this row until the sink says that it has room. Others may go.
+    Later,
+    /// Not this row for so long that it should not be kept in memory.
+    NotBefore(Micros),
+    /// No row for now.
+    Full,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum SinkState {
+    #[default]
+    Down,
+    Up,
+    Blocked,
+}
+
+#[derive(Default)]
+pub(super) struct SinkHealth {
+    state: SinkState,
+    since: Micros,
+    has_lost_rows: bool,
+    fruitless_links: u32,
+}
+
+impl SinkHealth {
+    pub fn state(&self) -> SinkState {
+        self.state
+    }
+
+    pub fn change(&mut self, now: Micros, state: SinkState) {
+        self.fruitless_links += u32::from(state == SinkState::Down && self.has_lost_rows);
+        (self.state, self.since, self.has_lost_rows) = (state, now, false);
+    }
+
+    pub fn settled(&mut self, outcome: &Outcome) {
+        self.has_lost_rows = *outcome == Outcome::LinkFault;
+        if !self.has_lost_rows {
+            self.fruitless_links = 0;
+        }
+    }
+
+    pub fn is_flapping(&self, now: Micros) -> bool {
+        self.fruitless_links >= FRUITLESS_LINKS && (self.state == SinkState::Down || now < self.since + LASTING)
+    }
+
+    pub fn works(&self, now: Micros) -> bool {
+        self.state != SinkState::Down && !self.is_flapping(now)
+    }
+}

@@ -1,0 +1,142 @@
+//! The rows that wait in memory, in one lane for each key, and whose turn it is.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+
+use crate::message::{LaneId, Micros, Row};
+
+pub struct Queued {
+    pub row: Box<Row>,
+    pub bytes: usize,
+    /// When the table last vouched for it.
+    pub checked_at: Micros,
+}
+
+#[derive(Default)]
+struct Lane {
+    queue: VecDeque<Queued>,
+    unconfirmed: usize,
+    /// Nothing more is sent until every unconfirmed row of the lane is settled.
+    is_stalled: bool,
+    /// It was cut while rows were unconfirmed, so their outcomes may come in any order.
+    was_cut: bool,
+    /// It is in `ready`, or was taken from there and has yet to be given back.
+    is_listed: bool,
+}
+
+pub struct Lanes {
+    pipelined: bool,
+    lanes: FxHashMap<LaneId, Lane>,
+    ready: VecDeque<LaneId>,
+    bytes: usize,
+}
+
+impl Lanes {
+    pub fn new(pipelined: bool) -> Self {
+        Self { pipelined, lanes: FxHashMap::default(), ready: VecDeque::new(), bytes: 0 }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.lanes.is_empty()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn ids(&self) -> Vec<LaneId> {
+        self.lanes.keys().copied().collect()
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = &Row> {
+        self.lanes.values().flat_map(|lane| lane.queue.iter().map(|queued| &*queued.row))
+    }
+
+    pub fn queue_of(&mut self, id: LaneId) -> impl Iterator<Item = &mut Queued> {
+        self.lanes.get_mut(&id).into_iter().flat_map(|lane| &mut lane.queue)
+    }
+
+    pub fn push(&mut self, queued: Queued) {
+        self.bytes += queued.bytes;
+        self.change(queued.row.lane(), |lane| {
+            let place = lane.queue.partition_point(|other| other.row.ticket.id < queued.row.ticket.id);
+            lane.queue.insert(place, queued);
+        });
+    }
+
+    /// The lane comes back by `pop_head`, `give_back` or `put_first`.
+    pub fn take_turn(&mut self) -> Option<LaneId> {
+        self.ready.pop_front()
+    }
+
+    pub fn has_ready(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    pub fn put_first(&mut self, id: LaneId) {
+        self.ready.push_front(id);
+    }
+
+    pub fn give_back(&mut self, id: LaneId) {
+        self.change(id, |lane| lane.is_listed = false);
+    }
+
+    /// The lane's first row, if it may go now, and whether others of the lane are unconfirmed.
+    pub fn head(&mut self, id: LaneId) -> Option<(&mut Queued, bool)> {
+        let lane = self.lanes.get_mut(&id).filter(|lane| lane.may_send(self.pipelined))?;
+        Some((lane.queue.front_mut()?, lane.unconfirmed > 0))
+    }
+
+    pub fn stall(&mut self, id: LaneId) {
+        self.change(id, |lane| (lane.is_stalled, lane.is_listed) = (true, false));
+    }
+
+    /// Counts the row as unconfirmed, until `settled`.
+    pub fn pop_head(&mut self, id: LaneId, stalls: bool) -> Queued {
+        let head = self.change(id, |lane| {
+            lane.unconfirmed += 1;
+            (lane.is_stalled, lane.is_listed) = (stalls, false);
+            lane.queue.pop_front().expect("the caller has seen the head")
+        });
+        self.bytes -= head.bytes;
+        head
+    }
+
+    pub fn settled(&mut self, id: LaneId) {
+        self.change(id, |lane| lane.unconfirmed -= 1);
+    }
+
+    /// Empties the lane. Also returns whether it was cut before, with rows unconfirmed since.
+    pub fn cut(&mut self, id: LaneId) -> (VecDeque<Queued>, bool) {
+        let (queue, was_cut) = self.change(id, |lane| {
+            lane.is_stalled = true;
+            (std::mem::take(&mut lane.queue), std::mem::replace(&mut lane.was_cut, true))
+        });
+        self.bytes -= queue.iter().map(|queued| queued.bytes).sum::<usize>();
+        (queue, was_cut)
+    }
+
+    fn change<T>(&mut self, id: LaneId, edit: impl FnOnce(&mut Lane) -> T) -> T {
+        let lane = self.lanes.entry(id).or_default();
+        let result = edit(lane);
+        if lane.unconfirmed == 0 {
+            (lane.is_stalled, lane.was_cut) = (false, false);
+        }
+        if !lane.is_listed && !lane.queue.is_empty() && lane.may_send(self.pipelined) {
+            lane.is_listed = true;
+            self.ready.push_back(id);
+        }
+        if lane.queue.is_empty() && lane.unconfirmed == 0 && !lane.is_listed {
+            self.lanes.remove(&id);
+        }
+        result
+    }
+}
+
+impl Lane {
+    /// One unconfirmed row for each key is what keeps order when the broker refuses a message.
+    fn may_send(&self, pipelined: bool) -> bool {
+        self.unconfirmed == 0 || (pipelined && !self.is_stalled)
+    }
+}

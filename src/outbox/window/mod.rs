@@ -1,0 +1,371 @@
+//! The window: which queued row goes next, within the caps, and what its outcome means for its lane.
+//!
+//! A row is sent only after every earlier row of its lane was confirmed, and only while the table
+//! has just vouched for it. Any other outcome *cuts* the lane: its rows are dropped, to be read again.
+
+mod destinations;
+mod flights;
+mod gate;
+mod lanes;
+
+use std::collections::VecDeque;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+pub use self::destinations::Wanted;
+use self::{
+    destinations::{Destinations, Passage},
+    flights::Flights,
+    lanes::{Lanes, Queued},
+};
+use super::{
+    Policy,
+    sink::{Manner, Offer, Sink},
+};
+use crate::message::{DestinationId, Failure, LaneId, MILLISECOND, Micros, Outcome, Reason, Row, RowId, Shut, Ticket};
+
+/// Promise 6 allows a second, and the sink needs a moment to write.
+const FRESH: Micros = 900 * MILLISECOND;
+
+/// When a lane that was cut is worth reading again.
+#[derive(Clone, Copy)]
+pub enum Until {
+    Now,
+    Time(Micros),
+    /// A timer, a new row or a sweep will tell.
+    Retry,
+    /// The window will ask for it. This is its first row.
+    Reopened(Ticket),
+}
+
+pub enum Effect {
+    LeftQueue(LaneId, usize),
+    /// Nothing is to be written about this row.
+    Dropped(RowId),
+    Cut(LaneId, Until),
+    Confirmed {
+        row: Box<Row>,
+        digest: u64,
+        took: Micros,
+    },
+    Failed {
+        row: Box<Row>,
+        failure: Failure,
+        blame: Blame,
+        took: Micros,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Blame {
+    Row,
+    /// The row waits at its destination's gate.
+    Destination,
+    /// There is no room for another gate, so the row backs off on its own.
+    UnlistedDestination,
+}
+
+pub struct Window {
+    policy: Policy,
+    lanes: Lanes,
+    flights: Flights,
+    destinations: Destinations,
+    /// Lanes that the sink or an opening destination could not take yet.
+    deferred: Vec<LaneId>,
+    may_retry_deferred: bool,
+    stale: Vec<LaneId>,
+    being_checked: Vec<LaneId>,
+    /// A row for an open destination found no room.
+    is_full: bool,
+    postponed_until: Micros,
+    effects: VecDeque<Effect>,
+}
+
+impl Window {
+    pub fn new(policy: Policy, seed: u64) -> Self {
+        Self {
+            policy,
+            lanes: Lanes::new(policy.pipelined),
+            flights: Flights::default(),
+            destinations: Destinations::new(policy, seed),
+            deferred: Vec::new(),
+            may_retry_deferred: false,
+            stale: Vec::new(),
+            being_checked: Vec::new(),
+            is_full: false,
+            postponed_until: 0,
+            effects: VecDeque::new(),
+        }
+    }
+
+    pub fn next_effect(&mut self) -> Option<Effect> {
+        self.effects.pop_front()
+    }
+
+    pub fn admit(&mut self, row: Box<Row>, checked_at: Micros) {
+        self.lanes.push(Queued { bytes: row.bytes(), row, checked_at });
+    }
+
+    /// Drops every queued row. Those that are unconfirmed still get their outcomes.
+    pub fn clear(&mut self) {
+        for lane in self.lanes.ids() {
+            self.drop_queue(lane);
+        }
+        for lane in self.deferred.drain(..).chain(self.stale.drain(..)).chain(self.being_checked.drain(..)) {
+            self.lanes.give_back(lane);
+        }
+        self.destinations.forget_lanes();
+    }
+
+    /// What is queued in this lane may no longer be true.
+    pub fn distrust(&mut self, lane: LaneId) {
+        if self.lanes.queue_of(lane).next().is_some() {
+            self.cut(lane, Until::Now);
+        }
+    }
+
+    pub fn sink_has_room(&mut self) {
+        self.may_retry_deferred = true;
+    }
+
+    /// Offers rows to the sink. With `unwritten` confirmed rows, a crash must repeat at most two windows.
+    pub fn publish(&mut self, now: Micros, unwritten: usize, sink: &mut impl Sink) {
+        if std::mem::take(&mut self.may_retry_deferred) {
+            self.deferred.drain(..).rev().for_each(|lane| self.lanes.put_first(lane));
+        }
+        let window = self.policy.window_rows;
+        // Rows that fail unsent are written too, so they are bounded with the rest.
+        let mut unwritten = unwritten;
+        self.is_full = false;
+        while let Some(lane) = self.lanes.take_turn() {
+            let Some((head, follows)) = self.lanes.head(lane) else {
+                self.lanes.give_back(lane);
+                continue;
+            };
+            let has_room = self.flights.len() + unwritten < 2 * window;
+            let probed_for = match self.destinations.passage(&head.row.message) {
+                Passage::Open => None,
+                Passage::Probe(reason) => Some(reason),
+                Passage::Later => {
+                    self.deferred.push(lane);
+                    continue;
+                }
+                Passage::Shut(gate) => {
+                    // A forbidden exchange is often a mistyped one, and only a row with a record can be corrected.
+                    let failure = self.destinations.failure_at(gate);
+                    if failure.reason != Reason::Rejected || head.row.has_failed {
+                        let first = head.row.ticket;
+                        self.set_aside(lane, gate, first);
+                        self.lanes.give_back(lane);
+                    } else if has_room {
+                        unwritten += 1;
+                        let row = self.take_unsent(lane);
+                        self.fail_at(Some(gate), row, failure, 0);
+                    } else {
+                        return self.lanes.put_first(lane);
+                    }
+                    continue;
+                }
+            };
+            // A row above the byte cap goes alone. Publishes that may never be confirmed do not count.
+            let fits = |unconfirmed: usize| unconfirmed == 0 || unconfirmed + head.bytes <= self.policy.window_bytes;
+            let fits = fits(self.flights.bytes()) || fits(self.flights.prompt_sizes().sum());
+            if !(has_room && fits && self.flights.len() < window) {
+                self.is_full = true;
+                return self.lanes.put_first(lane);
+            }
+            if now - head.checked_at > FRESH {
+                self.stale.push(lane);
+                continue;
+            }
+            let digest = head.row.message.digest();
+            let manner = Manner { follows, may_be_silent: probed_for == Some(Reason::Timeout) };
+            match sink.offer(now, &mut head.row, manner) {
+                Offer::Taken { is_apart } => {
+                    let Queued { row, bytes, .. } = self.lanes.pop_head(lane, is_apart);
+                    self.effects.push_back(Effect::LeftQueue(lane, bytes));
+                    self.destinations.sent(&row);
+                    self.flights.add(now, row, bytes, digest, manner.may_be_silent);
+                }
+                Offer::Refused(failure) => {
+                    unwritten += 1;
+                    let row = self.take_unsent(lane);
+                    self.fail(row, failure, 0);
+                }
+                Offer::AfterItsLane => self.lanes.stall(lane),
+                Offer::Later => self.deferred.push(lane),
+                Offer::NotBefore(at) => {
+                    self.postponed_until = self.postponed_until.max(at);
+                    self.cut(lane, Until::Time(at));
+                    self.lanes.give_back(lane);
+                }
+                Offer::Full => return self.lanes.put_first(lane),
+            }
+        }
+    }
+
+    pub fn settle(&mut self, now: Micros, id: RowId, outcome: Outcome) {
+        let flight = self.flights.remove(now, id, outcome == Outcome::Confirmed);
+        let (row, took) = (flight.row, now - flight.sent_at);
+        self.may_retry_deferred |= !self.destinations.are_all_open();
+        let gate = self.destinations.answered(now, &row, &outcome);
+        match outcome {
+            Outcome::Confirmed => {
+                self.lanes.settled(row.lane());
+                self.effects.push_back(Effect::Confirmed { row, digest: flight.digest, took });
+            }
+            Outcome::RowFault(failure) => self.fail(row, failure, took),
+            Outcome::DestinationFault(_, failure) => self.fail_at(gate, row, failure, took),
+            Outcome::LinkFault => {
+                self.effects.push_back(Effect::Dropped(id));
+                self.cut(row.lane(), Until::Now);
+                self.lanes.settled(row.lane());
+            }
+        }
+    }
+
+    /// Returns the publishes that the sink is to give up on.
+    pub fn watch(&mut self, now: Micros) -> Vec<RowId> {
+        if self.flights.watch_at().is_none_or(|watch_at| now < watch_at) {
+            return Vec::new();
+        }
+        let silent = self.flights.watch(now, &self.policy, self.is_full && self.lanes.has_ready());
+        let late =
+            self.flights.late().filter_map(|row| Some((row.lane(), row.ticket, self.destinations.overdue(row)?)));
+        for (lane, first, gate) in late.collect::<Vec<_>>() {
+            self.may_retry_deferred = true;
+            // What is queued behind a late row would only take the room of other keys.
+            if self.lanes.queue_of(lane).next().is_some() {
+                self.drop_queue(lane);
+                let until = self.wait_at(gate, lane, first);
+                self.effects.push_back(Effect::Cut(lane, until));
+            }
+        }
+        silent
+    }
+
+    pub fn watch_at(&self) -> Option<Micros> {
+        self.flights.watch_at()
+    }
+
+    /// A blocked broker has as long as it needs.
+    pub fn unblocked(&mut self, now: Micros) {
+        self.flights.restart_clocks(now);
+    }
+
+    /// The rows that have waited too long to go unchecked. `checked` or `clear` must follow.
+    pub fn start_check(&mut self) -> Vec<RowId> {
+        let mut ids = Vec::new();
+        for lane in self.stale.drain(..) {
+            let before = ids.len();
+            ids.extend(self.lanes.queue_of(lane).map(|queued| queued.row.ticket.id));
+            if ids.len() == before { self.lanes.give_back(lane) } else { self.being_checked.push(lane) }
+        }
+        ids.sort_unstable();
+        ids
+    }
+
+    pub fn checked(&mut self, asked: &[RowId], due: &[Ticket], at: Micros) {
+        let (asked, due): (FxHashSet<_>, FxHashMap<_, _>) =
+            (asked.iter().collect(), due.iter().map(|ticket| (ticket.id, ticket)).collect());
+        for lane in std::mem::take(&mut self.being_checked) {
+            let mut changed = Vec::new();
+            for queued in self.lanes.queue_of(lane).filter(|queued| asked.contains(&queued.row.ticket.id)) {
+                match due.get(&queued.row.ticket.id) {
+                    Some(&&ticket) if ticket == queued.row.ticket => queued.checked_at = at,
+                    _ => changed.push(queued.row.ticket.id),
+                }
+            }
+            if !changed.is_empty() {
+                self.cut(lane, Until::Now);
+            }
+            // It may have another key by now.
+            self.effects.extend(changed.into_iter().map(|id| Effect::Cut(LaneId::Row(id), Until::Now)));
+            self.lanes.give_back(lane);
+        }
+    }
+
+    pub fn next_wanted(&mut self, now: Micros) -> Option<Wanted> {
+        self.destinations.next_wanted(now)
+    }
+
+    pub fn next_wanted_at(&self) -> Option<Micros> {
+        self.destinations.next_alarm()
+    }
+
+    pub fn shut(&self) -> Vec<&Shut> {
+        self.destinations.shut_ones()
+    }
+
+    pub fn unconfirmed(&self) -> usize {
+        self.flights.len()
+    }
+
+    pub fn unconfirmed_rows(&self) -> impl Iterator<Item = &Row> {
+        self.flights.rows()
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = &Row> {
+        self.lanes.rows().chain(self.flights.rows())
+    }
+
+    /// Whether it holds more than ordinary rows could fill it with.
+    pub fn is_laden(&self) -> bool {
+        let is_much = |unconfirmed: usize| self.lanes.bytes() + unconfirmed > 3 * self.policy.window_bytes;
+        is_much(self.flights.bytes()) && is_much(self.flights.prompt_sizes().sum())
+    }
+
+    /// Whether the sink has put a row off, with no record of that in the table.
+    pub fn has_postponed(&self, now: Micros) -> bool {
+        now < self.postponed_until
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.lanes.is_empty() && !self.destinations.has_lanes_to_release()
+    }
+
+    fn take_unsent(&mut self, lane: LaneId) -> Box<Row> {
+        let Queued { row, bytes, .. } = self.lanes.pop_head(lane, true);
+        self.effects.push_back(Effect::LeftQueue(lane, bytes));
+        row
+    }
+
+    fn fail(&mut self, row: Box<Row>, failure: Failure, took: Micros) {
+        self.cut(row.lane(), Until::Retry);
+        self.lanes.settled(row.lane());
+        self.effects.push_back(Effect::Failed { row, failure, blame: Blame::Row, took });
+    }
+
+    fn fail_at(&mut self, gate: Option<DestinationId>, row: Box<Row>, failure: Failure, took: Micros) {
+        match gate {
+            Some(gate) => self.set_aside(row.lane(), gate, row.ticket),
+            None => self.cut(row.lane(), Until::Retry),
+        }
+        self.lanes.settled(row.lane());
+        let blame = if gate.is_some() { Blame::Destination } else { Blame::UnlistedDestination };
+        self.effects.push_back(Effect::Failed { row, failure, blame, took });
+    }
+
+    fn set_aside(&mut self, lane: LaneId, gate: DestinationId, first: Ticket) {
+        let until = self.wait_at(gate, lane, first);
+        self.cut(lane, until);
+    }
+
+    fn wait_at(&mut self, gate: DestinationId, lane: LaneId, first: Ticket) -> Until {
+        if self.destinations.wait_at(gate, lane) { Until::Reopened(first) } else { Until::Retry }
+    }
+
+    fn cut(&mut self, lane: LaneId, until: Until) {
+        // An earlier row of a pipelined lane may have been dropped, and must not wait for a later one.
+        let was_cut = self.drop_queue(lane) && self.policy.pipelined;
+        self.effects.push_back(Effect::Cut(lane, if was_cut { Until::Now } else { until }));
+    }
+
+    fn drop_queue(&mut self, lane: LaneId) -> bool {
+        let (queue, was_cut) = self.lanes.cut(lane);
+        for Queued { row, bytes, .. } in queue {
+            self.effects.extend([Effect::LeftQueue(lane, bytes), Effect::Dropped(row.ticket.id)]);
+        }
+        was_cut
+    }
+}
