@@ -1,0 +1,350 @@
+//! Every decision about moving one outbox's rows, with no I/O and no clock.
+//!
+//! ```text
+//! table ──▶ reader ──▶ window ──▶ sink        lease: who may do this now
+//!   ▲                     │         │
+//!   └────── settler ◀─────┴─────────┘
+//! ```
+//!
+//! The table holds the truth, and all that is here can be thrown away and read again. This file only
+//! passes events between the four machines. The driver reports each `Event`, calls `advance`, carries
+//! out each `Action`, and sleeps until `next_deadline`.
+
+mod backoff;
+mod lease;
+mod policy;
+mod reader;
+mod settler;
+#[cfg(test)]
+mod simulation;
+pub mod sink;
+mod window;
+
+use std::collections::VecDeque;
+
+pub use self::{
+    backoff::{Backoff, RECONNECT},
+    lease::{Call, LEASE, Renewal, share},
+    policy::Policy,
+    reader::{
+        BEFORE_ALL, Census, Choice, Found, Hint, Hints, Page, Read, Reply, Snapshot, Span, Standing, Sweep, Writer,
+    },
+    settler::{Mark, Record, Write, Written},
+    sink::SinkState,
+};
+use self::{
+    lease::{Lease, Tenure},
+    reader::{Finding, Reader},
+    settler::Settler,
+    share::Slots,
+    sink::{Sink, SinkHealth},
+    window::{Blame, Effect, Wanted, Window},
+};
+use crate::message::{Failure, Micros, Outcome, Row, RowId, SECOND, Shut};
+
+/// How long `--until-empty` waits for a server. The daemon waits for ever.
+pub const ONE_SHOT_PATIENCE: Micros = 30 * SECOND;
+
+/// `None` in an answer means that the database failed to give one.
+pub enum Event {
+    Read(Option<Reply>),
+    Swept(Option<Hints>),
+    Written(Option<Written>),
+    Renewed(Option<Renewal>),
+    Settled(RowId, Outcome),
+    Sink(SinkState),
+    /// A row that the sink put off may go now.
+    SinkHasRoom,
+    Inserted,
+    /// A command has changed rows.
+    Changed,
+    WakeupsWork(bool),
+    /// How many rows of the whole table could go now.
+    Counted(u64),
+    Stop,
+}
+
+/// The first four are each answered by an `Event` before another of their kind is asked for.
+pub enum Action {
+    Read(Read),
+    Sweep(Sweep),
+    Write(Write),
+    Call(Call),
+    /// The sink is to give up on these publishes, as silent.
+    Recall(Vec<RowId>),
+    /// This replica now publishes these slots.
+    Serve(Slots),
+    Tell(Settled),
+    Exit(Ending),
+}
+
+/// A row whose outcome is decided, for metrics and logs.
+pub struct Settled {
+    pub row: Box<Row>,
+    pub took: Micros,
+    pub failure: Option<Failure>,
+    pub is_dead: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    Stopped,
+    Emptied,
+    /// Some publishes were not confirmed and marked in time.
+    Unsettled,
+    /// A one-off run has waited long enough for a server.
+    GaveUp,
+}
+
+pub struct Outbox {
+    until_empty: bool,
+    reader: Reader,
+    window: Window,
+    settler: Settler,
+    lease: Lease,
+    tenure: Tenure,
+    sink: SinkHealth,
+    /// Whether the last renewal named other replicas, if it worked.
+    has_company: Option<bool>,
+    nothing_is_pending: bool,
+    worked_at: Micros,
+    ending: Ending,
+    actions: VecDeque<Action>,
+}
+
+impl Outbox {
+    pub fn new(policy: Policy, seed: u64) -> Self {
+        let mut random = fastrand::Rng::with_seed(seed);
+        Self {
+            until_empty: policy.until_empty,
+            reader: Reader::new(policy, random.u64(..)),
+            window: Window::new(policy, random.u64(..)),
+            settler: Settler::new(policy, random.u64(..)),
+            lease: Lease::new(&policy, random.u64(..)),
+            tenure: Tenure::default(),
+            sink: SinkHealth::default(),
+            has_company: None,
+            nothing_is_pending: false,
+            worked_at: 0,
+            ending: Ending::Stopped,
+            actions: VecDeque::new(),
+        }
+    }
+
+    pub fn handle(&mut self, now: Micros, event: Event) {
+        match event {
+            Event::Read(reply) => self.take_reply(now, reply),
+            Event::Swept(hints) => self.reader.swept(now, hints),
+            Event::Written(Some(written)) => self.settler.written(now, self.reader.database_time(now), written),
+            Event::Written(None) => self.settler.write_failed(now),
+            Event::Renewed(renewal) => {
+                self.has_company = renewal.as_ref().map(|renewal| renewal.roster.len() > 1);
+                self.lease.answered(now, renewal.as_ref());
+                self.follow_lease(now);
+            }
+            Event::Settled(id, outcome) => {
+                self.sink.settled(&outcome);
+                self.window.settle(now, id, outcome);
+            }
+            Event::Sink(state) => {
+                if self.sink.state() == SinkState::Blocked {
+                    self.window.unblocked(now);
+                }
+                self.sink.change(now, state);
+                self.window.sink_has_room();
+            }
+            Event::SinkHasRoom => self.window.sink_has_room(),
+            Event::Inserted => self.reader.wake(),
+            Event::Changed => {
+                self.reader.expect_changes();
+                self.lease.beat_now();
+            }
+            Event::WakeupsWork(work) => self.reader.set_wakeups(work),
+            Event::Counted(pending) => self.nothing_is_pending = pending == 0,
+            Event::Stop => self.lease.stop(now),
+        }
+        self.pass_on(now);
+    }
+
+    /// Publishes what may go, and queues the actions that are due.
+    pub fn advance(&mut self, now: Micros, sink: &mut impl Sink) {
+        self.end_one_shot(now);
+        self.follow_lease(now);
+        if self.sink.state() == SinkState::Up {
+            let silent = self.window.watch(now);
+            self.actions.extend((!silent.is_empty()).then_some(Action::Recall(silent)));
+            if !self.settler.is_failing() {
+                self.window.publish(now, self.settler.unwritten(), sink);
+            }
+            self.pass_on(now);
+        }
+        while self.reader.has_appetite()
+            && let Some(wanted) = self.window.next_wanted(now)
+        {
+            match wanted {
+                Wanted::Lane(lane) => self.reader.look_at(lane),
+                Wanted::Sweep => self.reader.look_everywhere(),
+            }
+        }
+        let read = self.reader.next_read(now, self.window.is_laden(), || self.window.start_check());
+        self.actions.extend(read.map(Action::Read));
+        self.actions.extend(self.reader.next_sweep(now).map(Action::Sweep));
+        self.actions.extend(self.settler.next_write(now, self.lease.is_releasing()).map(Action::Write));
+
+        self.lease.set_working(now, self.works(now));
+        let unsettled = || unsettled_slots(&self.window, &self.settler);
+        let call = self.lease.next_call(now, self.is_settled(), unsettled);
+        self.actions.extend(call.map(Action::Call));
+        if self.lease.has_left(now) {
+            let is_clean = self.is_settled() || self.ending == Ending::GaveUp;
+            self.actions.push_back(Action::Exit(if is_clean { self.ending } else { Ending::Unsettled }));
+        }
+    }
+
+    pub fn next_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    /// When to call `advance` again, if nothing is reported before.
+    pub fn next_deadline(&self, now: Micros) -> Option<Micros> {
+        let deadlines = [
+            self.reader.next_deadline(now, self.window.is_laden()),
+            self.window.watch_at().filter(|_| self.sink.state() == SinkState::Up),
+            self.window.next_wanted_at().filter(|_| self.reader.has_appetite()),
+            self.settler.write_due_at(self.lease.is_releasing()),
+            self.lease.next_deadline(now),
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+
+    pub fn partitions(&self, now: Micros) -> usize {
+        self.lease.partitions(now)
+    }
+
+    pub fn sink_is_flapping(&self, now: Micros) -> bool {
+        self.sink.is_flapping(now)
+    }
+
+    pub fn unconfirmed(&self) -> usize {
+        self.window.unconfirmed()
+    }
+
+    pub fn shut(&self) -> Vec<&Shut> {
+        if self.tenure.slots == 0 { Vec::new() } else { self.window.shut() }
+    }
+
+    /// The rows that had failed before and may be at the broker, unknown to the table.
+    pub fn resending(&self) -> Vec<RowId> {
+        let unconfirmed = self.window.unconfirmed_rows().filter(|row| row.has_failed).map(|row| row.ticket.id);
+        unconfirmed.chain(self.settler.unwritten_rows().filter(|row| row.2).map(|row| row.0)).collect()
+    }
+
+    /// How long the oldest row in memory has been due.
+    pub fn oldest_age(&self, now: Micros) -> Option<Micros> {
+        let oldest = self.window.rows().filter_map(|row| row.due_since).min()?;
+        Some(self.database_time(now).saturating_sub(oldest).max(0))
+    }
+
+    pub fn database_time(&self, now: Micros) -> Micros {
+        self.reader.database_time(now)
+    }
+
+    fn take_reply(&mut self, now: Micros, reply: Option<Reply>) {
+        let Some(reply) = reply.filter(|reply| !reply.is_astray(self.tenure.server)) else {
+            self.reader.doubt_ids();
+            self.reader.read_failed(now);
+            self.lease.beat_now();
+            return self.restart(now);
+        };
+        for finding in self.reader.read_finished(now, reply) {
+            match finding {
+                Finding::Due(row, checked_at) => self.window.admit(row, checked_at),
+                Finding::Delivered { ticket, key, attempts, digest } => {
+                    self.settler.delivered_before(now, ticket, key, attempts, digest)
+                }
+                Finding::Checked { asked, due, at } => self.window.checked(&asked, &due, at),
+                Finding::Changed(lane) => self.window.distrust(lane),
+                Finding::Lost => self.restart(now),
+            }
+        }
+    }
+
+    fn pass_on(&mut self, now: Micros) {
+        while let Some(effect) = self.window.next_effect() {
+            match effect {
+                Effect::LeftQueue(lane, bytes) => self.reader.left_queue(lane, bytes),
+                Effect::Dropped(id) => self.reader.forget(id),
+                Effect::Cut(lane, until) => self.reader.cut(lane, until),
+                Effect::Confirmed { row, digest, took } => {
+                    if row.has_failed {
+                        self.reader.retry_succeeded();
+                    }
+                    self.settler.confirmed(now, &row, digest);
+                    self.actions.push_back(Action::Tell(Settled { row, took, failure: None, is_dead: false }));
+                }
+                Effect::Failed { row, failure, blame, took } => {
+                    match blame {
+                        Blame::Destination => self.reader.forget(row.ticket.id),
+                        Blame::Row | Blame::UnlistedDestination => self.reader.failed(row.ticket.id),
+                    }
+                    let is_dead =
+                        self.settler.failed(now, self.reader.database_time(now), &row, failure.clone(), blame);
+                    self.actions.push_back(Action::Tell(Settled { row, took, failure: Some(failure), is_dead }));
+                }
+            }
+        }
+        self.settler.take_releases().for_each(|release| self.reader.release(release));
+    }
+
+    fn follow_lease(&mut self, now: Micros) {
+        let (before, tenure) = (self.tenure, self.lease.tenure(now));
+        if tenure != before {
+            self.tenure = tenure;
+            self.settler.move_to(tenure.server);
+            self.reader.doubt_ids();
+            self.restart(now);
+            let is_news = tenure.slots != before.slots && !self.lease.is_stopping();
+            self.actions.extend(is_news.then_some(Action::Serve(tenure.slots)));
+        }
+    }
+
+    fn restart(&mut self, now: Micros) {
+        self.window.clear();
+        self.pass_on(now);
+        self.reader.restart(self.tenure.slots);
+    }
+
+    fn end_one_shot(&mut self, now: Micros) {
+        if self.works(now) && self.has_company.is_some() && !self.window.has_postponed(now) {
+            self.worked_at = now;
+        }
+        if !self.until_empty || self.lease.is_stopping() {
+            return;
+        }
+        let is_idle = self.worked_at == now && self.reader.is_idle(now) && self.window.is_idle() && self.is_settled();
+        // Rows that other replicas own can be seen only in the counts.
+        let is_empty = match self.tenure.slots {
+            Slots::MAX => is_idle,
+            0 => self.nothing_is_pending && self.has_company == Some(true),
+            _ => self.nothing_is_pending && is_idle,
+        };
+        if is_empty || now > self.worked_at + ONE_SHOT_PATIENCE {
+            self.ending = if is_empty { Ending::Emptied } else { Ending::GaveUp };
+            self.lease.stop(now);
+        }
+    }
+
+    fn works(&self, now: Micros) -> bool {
+        self.sink.works(now) && !self.reader.is_failing() && !self.settler.is_failing()
+    }
+
+    fn is_settled(&self) -> bool {
+        self.window.unconfirmed() + self.settler.unwritten() == 0
+    }
+}
+
+/// Marks that keep failing will not settle soon, and are no reason to keep the others waiting.
+fn unsettled_slots(window: &Window, settler: &Settler) -> Slots {
+    let lanes = window.unconfirmed_rows().map(Row::lane).chain(settler.unwritten_rows().map(|row| row.1));
+    if settler.is_failing() { 0 } else { lanes.fold(0, |slots, lane| slots | share::slot_of(lane)) }
+}
