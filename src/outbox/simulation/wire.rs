@@ -1,0 +1,123 @@
+//! A model of one replica's connection to the broker, under the real blame.
+
+use std::collections::VecDeque;
+
+use crate::{
+    amqp::blame::{Blame, ChannelNumber, Fate, MAIN, Order},
+    message::{Failure, Micros, Reason, Row, RowId},
+    outbox::{
+        Event, SinkState,
+        sink::{Manner, Offer, Sink},
+    },
+};
+
+/// With this many publishes to a silent queue on it, the broker reads no more of a connection.
+const FLOW_CREDIT: usize = 20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Publish {
+    pub id: RowId,
+    pub content: u64,
+    pub bytes: usize,
+}
+
+#[derive(Default)]
+pub struct Channel {
+    pub is_opening: bool,
+    pub unread: VecDeque<Publish>,
+    /// Read by the broker. A silent queue gives no fate.
+    pub unanswered: Vec<(Publish, Option<Fate>)>,
+}
+
+pub struct Wire {
+    pub blame: Blame,
+    /// Empty while there is no connection.
+    pub channels: Vec<Channel>,
+    pub just_written: Vec<Publish>,
+    pub events: Vec<Event>,
+}
+
+impl Wire {
+    pub fn new(initial_backoff: Micros) -> Self {
+        Self { blame: Blame::new(initial_backoff), channels: Vec::new(), just_written: Vec::new(), events: Vec::new() }
+    }
+
+    pub fn connect(&mut self, now: Micros) {
+        self.channels = vec![Channel::default(), Channel::default()];
+        self.blame.connected(now);
+        self.events.push(Event::Sink(SinkState::Up));
+    }
+
+    pub fn unconfirmed(&self) -> impl Iterator<Item = &Publish> {
+        let of = |channel| Channel::publishes(channel);
+        self.channels.iter().flat_map(of)
+    }
+
+    /// The channels on which the broker has something to do.
+    pub fn busy_channels(&self) -> Vec<ChannelNumber> {
+        let silent = |channel: &Channel| channel.unanswered.iter().filter(|(_, fate)| fate.is_none()).count();
+        let is_read = self.channels.first().is_some_and(|main| silent(main) < FLOW_CREDIT);
+        let is_busy = |channel: &Channel| {
+            silent(channel) < channel.unanswered.len()
+                || (is_read && (channel.is_opening || !channel.unread.is_empty()))
+        };
+        (0..self.channels.len()).filter(|&number| is_busy(&self.channels[number])).collect()
+    }
+
+    pub fn answer(&mut self, now: Micros, channel: ChannelNumber, id: RowId, fate: Fate) {
+        self.events.push(Event::Settled(id, self.blame.judge(now, channel, id, fate)));
+    }
+
+    pub fn close_channel(&mut self, now: Micros, number: ChannelNumber, fate: &Fate) {
+        for publish in std::mem::take(&mut self.channels[number]).publishes() {
+            self.answer(now, number, publish.id, fate.clone());
+        }
+    }
+
+    pub fn hang_up(&mut self, now: Micros, fate: &Fate) {
+        if !self.channels.is_empty() {
+            (0..self.channels.len()).for_each(|number| self.close_channel(now, number, fate));
+            self.channels.clear();
+            self.events.push(Event::Sink(SinkState::Down));
+        }
+    }
+
+    pub fn follow_orders(&mut self, now: Micros) {
+        while !self.channels.is_empty()
+            && let Some(order) = self.blame.next_order(now)
+        {
+            let Order::Open(number) = order else { return self.hang_up(now, &Fate::Abandoned) };
+            self.channels.resize_with(self.channels.len().max(number + 1), Channel::default);
+            self.close_channel(now, number, &Fate::Abandoned);
+            self.channels[number].is_opening = true;
+        }
+        if !self.channels.is_empty() && self.blame.take_room(now) {
+            self.events.push(Event::SinkHasRoom);
+        }
+    }
+}
+
+impl Channel {
+    fn publishes(&self) -> impl Iterator<Item = &Publish> {
+        self.unanswered.iter().map(|(publish, _)| publish).chain(&self.unread)
+    }
+}
+
+impl Sink for Wire {
+    fn offer(&mut self, now: Micros, row: &mut Row, manner: Manner) -> Offer {
+        if self.channels.is_empty() {
+            return Offer::Full;
+        }
+        let channel = match (self.blame.place(now, row, manner), &row.defect) {
+            (Err(offer), _) => return offer,
+            (_, Some(defect)) => return Offer::Refused(Failure::new(Reason::Invalid, defect)),
+            (Ok(channel), None) => channel,
+        };
+        self.blame.sent(now, row, channel, manner);
+        let content = row.message.ttl_ms.expect("the table puts it there") as u64;
+        let publish = Publish { id: row.ticket.id, content, bytes: row.bytes() };
+        self.channels[channel].unread.push_back(publish);
+        self.just_written.push(publish);
+        Offer::Taken { is_apart: channel != MAIN }
+    }
+}
