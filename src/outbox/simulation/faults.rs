@@ -1,0 +1,168 @@
+//! What producers, operators and bad luck do to the world.
+
+use super::{
+    DATABASE_EPOCH, Edits, Health, ROUTES, World,
+    table::{Nature, Stored, Transaction},
+};
+use crate::{
+    amqp::blame::Fate,
+    message::{MILLISECOND, RowId, SECOND},
+    outbox::{Event, SinkState},
+};
+
+impl World {
+    pub(super) fn produce(&mut self) {
+        let mut rows = Vec::new();
+        let count = if self.random.u8(..30) == 0 { 40 } else { self.random.usize(1..5) };
+        for _ in 0..count {
+            // The product favours low keys, which makes them hot. Writers of a key take turns.
+            let key = (self.random.f64() * self.random.f64() * self.scenario.keys as f64) as i64;
+            let key = Some(key).filter(|&key| self.random.u8(..6) > 0 && !self.table.is_locked(key));
+            let nature = match self.random.u16(..400) {
+                _ if !self.scenario.has_bad_rows => Nature::Good,
+                0..20 => Nature::Unroutable,
+                20..30 => Nature::Unmarkable,
+                30 => Nature::MissingExchange,
+                31 => Nature::ClosesChannel,
+                32 => Nature::ClosesConnection,
+                33 => Nature::Invalid,
+                _ => Nature::Good,
+            };
+            // Most keys keep to one route, or a bad route would soon hold them all.
+            let route = key.filter(|_| self.random.u8(..50) > 0).map_or(self.random.usize(..), |key| key as usize);
+            self.serials += 1;
+            let row = Stored {
+                serial: self.serials,
+                content: self.serials,
+                version: 0,
+                key,
+                route: route % ROUTES,
+                bytes: if self.random.u8(..30) == 0 { 5000 } else { self.random.usize(..100) },
+                nature,
+                available_at: if self.random.u8(..25) == 0 { self.later(5 * SECOND) } else { 0 },
+                is_published: false,
+                record: None,
+            };
+            self.promises.contents.insert(row.content, row.clone());
+            self.table.last_id += 1;
+            rows.push((self.table.last_id, row));
+        }
+        self.table.open.push(Transaction { number: self.serials, xid: None, rows });
+    }
+
+    /// The oldest of several is seldom picked, and so becomes a long transaction.
+    pub(super) fn end_a_transaction(&mut self) {
+        let open = self.table.open.len();
+        let is_patient = self.is_stormy && self.random.u8(..20) > 0;
+        let Some(index) = self.random.choice(usize::from(is_patient && self.scenario.keys % 2 == 0).min(open)..open)
+        else {
+            return;
+        };
+        let xid = self.table.open[index].xid.unwrap_or_else(|| self.table.new_xid());
+        self.table.open[index].xid = Some(xid);
+        if self.random.bool() {
+            return;
+        }
+        let transaction = self.table.open.remove(index);
+        if self.random.u8(..10) > 0 {
+            let rows = transaction.rows.into_iter().map(|(id, row)| (id, Stored { version: xid as u32, ..row }));
+            self.table.rows.extend(rows);
+            let woken = self.replicas.iter_mut().filter(|_| self.random.bool());
+            woken.for_each(|replica| replica.wire.events.push(Event::Inserted));
+        }
+    }
+
+    pub(super) fn edit(&mut self) {
+        let database_time = DATABASE_EPOCH + self.now;
+        let may_edit = |row: &Stored| self.scenario.edits == Edits::Any || row.available_at > database_time;
+        let ids = self.table.pending(RowId::MIN, RowId::MAX).filter(|(_, row)| may_edit(row)).map(|(id, _)| id);
+        let Some(id) = self.random.choice(ids.collect::<Vec<_>>()) else { return };
+        let mut row = self.table.rows.remove(&id).expect("it is pending");
+        if row.available_at > database_time {
+            self.table.changes.push((id, row.key));
+        }
+        row.version = self.table.new_xid() as u32;
+        match self.random.u8(..4) {
+            0 => return self.promises.deleted(self.now, &row),
+            // An update that leaves the message as it is.
+            1 => drop(self.promises.touched.insert(row.serial)),
+            kind => {
+                self.promises.outdate(self.now, &row);
+                self.serials += 1;
+                row.content = self.serials;
+                if kind == 2 {
+                    row.available_at = if self.random.bool() { 0 } else { self.later(2 * SECOND) };
+                }
+                self.promises.contents.insert(row.content, row.clone());
+            }
+        }
+        self.table.rows.insert(id, row);
+    }
+
+    pub(super) fn strike(&mut self) {
+        let (scenario, index) = (self.scenario, self.random.usize(..self.replicas.len()));
+        let (now, until) = (self.now, self.now + self.random.i64(0..6 * SECOND));
+        let replica = &mut self.replicas[index];
+        match self.random.u8(..13) {
+            0 | 1 if scenario.has_bad_routes => {
+                let health =
+                    *self.random.choice(&[Health::Well, Health::Full, Health::Silent, Health::Forbidden]).unwrap();
+                let route = self.random.usize(..ROUTES);
+                self.set_health(route, health);
+            }
+            2 if scenario.has_handovers && !replica.is_stopping => {
+                replica.is_stopping = true;
+                replica.wire.events.push(Event::Stop);
+            }
+            3 if scenario.reuses_ids => self.reuse_ids(),
+            4 if scenario.reuses_ids => self.fail_over(),
+            5 if scenario.reuses_ids => self.standby = self.table.clone(),
+            _ if !scenario.has_outages => {}
+            6 => self.replicas[index] = self.new_replica(),
+            7 => {
+                replica.wire.hang_up(now, &Fate::ConnectionLost);
+                replica.connects_at = if self.random.bool() { until } else { now };
+            }
+            8 => replica.paused_until = until,
+            9 => replica.reads_fail_until = until,
+            10 => replica.writes_fail_until = until,
+            11 if !replica.wire.channels.is_empty() && replica.blocked_until.is_none() => {
+                replica.blocked_until = Some(until);
+                replica.wire.events.push(Event::Sink(SinkState::Blocked));
+            }
+            12 => self.drops_connections_until = until,
+            _ => {}
+        }
+    }
+
+    pub(super) fn set_health(&mut self, route: usize, health: Health) {
+        // Route 0 is forbidden with its whole exchange, and the others by their routing keys.
+        if self.routes[route].health != health {
+            self.routes[route] = super::Route { health, since: self.now, refusals: 0 };
+        }
+    }
+
+    /// By TRUNCATE ... RESTART IDENTITY, or by a DELETE and setval(), which changes no file.
+    fn reuse_ids(&mut self) {
+        if self.table.open.is_empty() {
+            std::mem::take(&mut self.table.rows).values().for_each(|row| self.promises.deleted(self.now, row));
+            let is_truncated = self.random.bool() || self.now < self.ids_reused_at + 20 * SECOND;
+            (self.table.last_id, self.ids_reused_at) = (0, self.now);
+            self.table.files += i64::from(is_truncated);
+        }
+    }
+
+    /// The standby lacks the latest rows and marks, and gives their ids and versions out again.
+    fn fail_over(&mut self) {
+        let mut promoted = self.standby.clone();
+        promoted.server = self.table.server + 1;
+        (promoted.open, promoted.roster, promoted.changes) = Default::default();
+        self.old_primary = std::mem::replace(&mut self.table, promoted);
+        self.promises.failed_over(&self.table);
+        self.promises.split_until = self.now + self.random.i64(0..2 * SECOND);
+    }
+
+    fn later(&mut self, at_most: i64) -> i64 {
+        DATABASE_EPOCH + self.now + self.random.i64(MILLISECOND..at_most)
+    }
+}

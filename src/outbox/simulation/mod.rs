@@ -1,0 +1,251 @@
+//! Drives replicas through seeded faults and checks the promises at every step. Then most faults end,
+//! and every row that the rest do not concern must go. Then all end, and the table must drain.
+//!
+//! `SIMULATION_SEEDS=7..8 cargo test --lib simulation` reruns one seed; a wider range explores.
+
+mod faults;
+mod promises;
+mod replica;
+mod table;
+mod wire;
+
+use self::{
+    promises::Promises,
+    replica::Replica,
+    table::{Stored, Table},
+};
+use super::{Backoff, Policy};
+use crate::message::{MILLISECOND, Micros, SECOND};
+
+/// Each replica's clock is unrelated to the database's.
+const DATABASE_EPOCH: Micros = 1_000_000 * SECOND;
+const ROUTES: usize = 8;
+const STORM: Micros = 12 * SECOND;
+const CONFIRM_TIMEOUT: Micros = 120 * SECOND;
+/// Less than the confirm timeout, which no row for a healthy route may have to wait out.
+const RECOVERY: Micros = 100 * SECOND;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Edits {
+    None,
+    Scheduled,
+    Any,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Scenario {
+    replicas: usize,
+    partitions: u32,
+    keys: i64,
+    policy: Policy,
+    edits: Edits,
+    has_bad_rows: bool,
+    has_bad_routes: bool,
+    has_outages: bool,
+    has_handovers: bool,
+    reuses_ids: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Health {
+    #[default]
+    Well,
+    Full,
+    Silent,
+    Forbidden,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Route {
+    health: Health,
+    since: Micros,
+    refusals: usize,
+}
+
+struct World {
+    scenario: Scenario,
+    random: fastrand::Rng,
+    now: Micros,
+    is_stormy: bool,
+    table: Table,
+    standby: Table,
+    old_primary: Table,
+    routes: [Route; ROUTES],
+    drops_connections_until: Micros,
+    ids_reused_at: Micros,
+    replicas: Vec<Replica>,
+    serials: u64,
+    statements: usize,
+    promises: Promises,
+}
+
+impl Scenario {
+    fn new(random: &mut fastrand::Rng) -> Self {
+        let [pipelined, has_bad_rows, has_bad_routes, has_outages, has_handovers, reuses_ids] =
+            [4, 2, 2, 2, 2, 3].map(|one_in| random.u8(..one_in) == 0);
+        let edits = *random.choice(&[Edits::None, Edits::Scheduled, Edits::Any]).unwrap();
+        let (replicas, window_bytes) = (*random.choice(&[1, 1, 2, 3]).unwrap(), random.usize(200..8000));
+        // Only rows changed by hand, or by a replica that overlaps, may be left to the sweep.
+        let needs_sweep = edits == Edits::Any || (has_outages && replicas > 1) || reuses_ids;
+        // Tiny limits bring every boundary within reach of a few hundred rows.
+        let policy = Policy {
+            window_rows: if random.bool() { random.usize(if has_bad_routes { 6 } else { 1 }..12) } else { 40 },
+            window_bytes,
+            pipelined,
+            backoff: Backoff { initial: 50 * MILLISECOND, max: 500 * MILLISECOND },
+            max_attempts: 6,
+            confirm_timeout: CONFIRM_TIMEOUT,
+            poll_interval: 500 * MILLISECOND,
+            sweep_interval: if needs_sweep { 5 * SECOND } else { 86_400 * SECOND },
+            shutdown_timeout: 5 * SECOND,
+            until_empty: false,
+            keys_are_indexed: random.bool(),
+            page_rows: random.usize(2..16),
+            read_ahead_rows: random.usize(2..32),
+            lane_rows: if pipelined { usize::MAX } else { random.usize(1..6) },
+            lane_bytes: if pipelined { usize::MAX } else { window_bytes / 8 },
+            parked_keys: random.usize(1..30),
+            timers: random.usize(12..60),
+            timer_horizon: 2 * SECOND,
+            shut_destinations: random.usize(8..20),
+            waiting_lanes: random.usize(1..60),
+        };
+        let (partitions, keys) = (random.u32(1..4), random.i64(1..40));
+        Self {
+            replicas,
+            partitions,
+            keys,
+            policy,
+            edits,
+            has_bad_rows,
+            has_bad_routes,
+            has_outages,
+            has_handovers,
+            reuses_ids,
+        }
+    }
+}
+
+impl World {
+    fn new(seed: u64) -> Self {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let table = Table { server: 1, refuses_marks: true, ..Table::default() };
+        let mut world = Self {
+            scenario: Scenario::new(&mut random),
+            random,
+            now: 0,
+            is_stormy: true,
+            standby: table.clone(),
+            old_primary: table.clone(),
+            table,
+            routes: Default::default(),
+            drops_connections_until: 0,
+            ids_reused_at: Micros::MIN,
+            replicas: Vec::new(),
+            serials: 0,
+            statements: 0,
+            promises: Promises::default(),
+        };
+        world.replicas = (0..world.scenario.replicas).map(|_| world.new_replica()).collect();
+        world
+    }
+
+    /// Moves on by a moment if anything is under way, and otherwise to the next deadline or `latest`.
+    fn step(&mut self, latest: Micros) {
+        let next = self.replicas.iter().map(|replica| replica.next_moment(self.now)).fold(latest, Micros::min);
+        self.now = next.max(self.now + self.random.i64(1..MILLISECOND));
+        for index in 0..self.replicas.len() {
+            self.step_replica(index);
+        }
+    }
+
+    fn weather_the_storm(&mut self) {
+        let mut next_turn = 0;
+        while self.now < STORM {
+            self.step(next_turn);
+            if self.now < next_turn {
+                continue;
+            }
+            next_turn = self.now + self.random.i64(0..20 * MILLISECOND);
+            match self.random.u8(..100) {
+                0..15 => self.produce(),
+                15..85 => self.end_a_transaction(),
+                85..92 if self.scenario.edits != Edits::None => self.edit(),
+                92..95 => self.strike(),
+                _ => {}
+            }
+        }
+        self.is_stormy = false;
+        while !self.table.open.is_empty() {
+            self.end_a_transaction();
+        }
+    }
+
+    fn await_rows(&mut self, patience: Micros, promise: &str) {
+        let give_up_at = self.now + patience;
+        loop {
+            let routes = self.routes;
+            // A row that was deleted while a silent queue had it still keeps its id and its key waiting.
+            let unconfirmed = self.replicas.iter().flat_map(|replica| replica.wire.unconfirmed());
+            let unconfirmed = unconfirmed.map(|publish| (publish.id, &self.promises.contents[&publish.content]));
+            let swallowed: Vec<_> = unconfirmed.filter(|(_, row)| routes[row.route].health == Health::Silent).collect();
+            let is_excused = |id, row: &Stored| {
+                routes[row.route].health != Health::Well
+                    || swallowed.iter().any(|(other, sent)| *other == id || (sent.key.is_some() && sent.key == row.key))
+            };
+            let Some(overdue) = Promises::first_overdue(&self.table, is_excused) else { return };
+            assert!(
+                self.now < give_up_at,
+                "{promise}: {overdue:?} is not delivered; {:?}",
+                routes.map(|route| route.health)
+            );
+            self.run_for(200 * MILLISECOND);
+        }
+    }
+
+    fn run_for(&mut self, time: Micros) {
+        let until = self.now + time;
+        while self.now < until {
+            self.step(until);
+        }
+    }
+}
+
+fn simulate(seed: u64) {
+    let mut world = World::new(seed);
+    println!("seed {seed}: {:?}", world.scenario);
+    world.weather_the_storm();
+
+    // A route that was silent may have swallowed a probe, which only the timeout brings back.
+    let lasting = world.routes.map(|route| route.health);
+    if world.scenario.has_outages && world.replicas.len() > 1 {
+        let owner = world.replicas.iter_mut().max_by_key(|replica| replica.partitions(world.now)).unwrap();
+        *world.random.choice([&mut owner.reads_fail_until, &mut owner.writes_fail_until]).unwrap() = Micros::MAX;
+    }
+    world.await_rows(RECOVERY, "promise 4");
+
+    (0..ROUTES).for_each(|route| world.set_health(route, Health::Well));
+    world.table.refuses_marks = false;
+    world.replicas.iter_mut().for_each(|replica| (replica.reads_fail_until, replica.writes_fail_until) = (0, 0));
+    world.await_rows(RECOVERY + if lasting.contains(&Health::Silent) { CONFIRM_TIMEOUT } else { 0 }, "promise 2");
+    assert!(world.promises.deliveries() > 0 || world.scenario.has_bad_rows || world.scenario.reuses_ids);
+
+    world.run_for(3 * SECOND);
+    world.statements = 0;
+    world.run_for(2 * SECOND);
+    let has_work = world.scenario.has_bad_rows || world.scenario.policy.sweep_interval < 60 * SECOND;
+    assert!(
+        has_work || world.statements < 40 * world.replicas.len(),
+        "promise 5: {} statements when idle",
+        world.statements
+    );
+}
+
+#[test]
+fn the_promises_hold_through_seeded_faults_and_the_table_then_drains() {
+    let range = std::env::var("SIMULATION_SEEDS").unwrap_or_else(|_| "0..300".into());
+    let (first, end) = range.split_once("..").expect("SIMULATION_SEEDS is a range such as 7..8");
+    let seeds = first.parse().unwrap()..end.parse().unwrap();
+    let failed: Vec<u64> = seeds.filter(|&seed| std::panic::catch_unwind(|| simulate(seed)).is_err()).take(8).collect();
+    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
+}

@@ -1,0 +1,258 @@
+//! One replica: its outbox, and the statements and publishes that it has under way.
+
+use std::collections::HashSet;
+
+use super::{
+    DATABASE_EPOCH, Health, Promises, World,
+    table::Nature,
+    wire::{Publish, Wire},
+};
+use crate::{
+    amqp::blame::{ChannelNumber, Closure, Fate},
+    message::{MILLISECOND, Micros, RowId, SECOND, Scope},
+    outbox::{Action, Ending, Event, Outbox, SinkState},
+};
+
+enum Statement {
+    Asked(Action),
+    Answered(Event),
+}
+
+pub struct Replica {
+    outbox: Outbox,
+    pub wire: Wire,
+    /// Each with the time at which it moves on.
+    statements: Vec<(Micros, Statement)>,
+    /// Rows that arrived through this replica and whose outcomes it has not tried to write.
+    at_risk: HashSet<RowId>,
+    deadline: Micros,
+    spins: u32,
+    pub is_stopping: bool,
+    pub connects_at: Micros,
+    pub paused_until: Micros,
+    pub blocked_until: Option<Micros>,
+    pub reads_fail_until: Micros,
+    pub writes_fail_until: Micros,
+}
+
+impl Replica {
+    pub fn partitions(&self, now: Micros) -> usize {
+        self.outbox.partitions(now)
+    }
+
+    pub fn next_moment(&self, now: Micros) -> Micros {
+        let is_busy = self.blocked_until.is_none() && !self.wire.busy_channels().is_empty();
+        let times = [
+            (is_busy || !self.wire.events.is_empty()).then_some(now),
+            self.wire.channels.is_empty().then_some(self.connects_at),
+            self.wire.blame.next_deadline().filter(|_| !self.wire.channels.is_empty()),
+            self.blocked_until,
+            self.statements.iter().map(|(at, _)| *at).min(),
+        ];
+        times.into_iter().flatten().fold(self.deadline, Micros::min).max(self.paused_until)
+    }
+}
+
+impl World {
+    pub(super) fn new_replica(&mut self) -> Replica {
+        Replica {
+            outbox: Outbox::new(self.scenario.policy, self.random.u64(..)),
+            wire: Wire::new(self.scenario.policy.backoff.initial),
+            statements: Vec::new(),
+            at_risk: HashSet::new(),
+            deadline: 0,
+            spins: 0,
+            is_stopping: false,
+            connects_at: 0,
+            paused_until: 0,
+            blocked_until: None,
+            reads_fail_until: 0,
+            writes_fail_until: 0,
+        }
+    }
+
+    pub(super) fn step_replica(&mut self, index: usize) {
+        let now = self.now;
+        let due: Vec<_> = self.replicas[index].statements.extract_if(.., |(at, _)| *at <= now).collect();
+        for (_, statement) in due {
+            match statement {
+                Statement::Answered(event) => self.replicas[index].wire.events.push(event),
+                Statement::Asked(action) => {
+                    let (event, at) = (self.execute(index, action), now + self.latency());
+                    self.replicas[index].statements.push((at, Statement::Answered(event)));
+                }
+            }
+        }
+        if self.replicas[index].paused_until <= now {
+            self.step_broker(index);
+            self.drive(index);
+        }
+    }
+
+    fn drive(&mut self, index: usize) {
+        let (now, scenario) = (self.now, self.scenario);
+        let replica = &mut self.replicas[index];
+        replica.wire.follow_orders(now);
+        if replica.wire.events.is_empty() && now < replica.deadline {
+            return;
+        }
+        for event in std::mem::take(&mut replica.wire.events) {
+            if let Event::Settled(id, outcome) = &event
+                && *outcome != crate::message::Outcome::Confirmed
+            {
+                replica.at_risk.remove(id);
+            }
+            replica.outbox.handle(now, event);
+        }
+        replica.outbox.advance(now, &mut replica.wire);
+        for publish in replica.wire.just_written.drain(..) {
+            self.promises.written(now, DATABASE_EPOCH + now, publish.content);
+        }
+        let sizes: Vec<usize> = replica.wire.unconfirmed().map(|publish| publish.bytes).collect();
+        Promises::check_risk(&scenario, &sizes, if scenario.reuses_ids { 0 } else { replica.at_risk.len() });
+
+        while let Some(action) = self.replicas[index].outbox.next_action() {
+            match action {
+                Action::Recall(ids) => self.replicas[index].wire.blame.recall(now, &ids),
+                Action::Serve(_) | Action::Tell(_) => {}
+                Action::Exit(ending) => {
+                    let may_be_stuck = scenario.has_outages || scenario.has_bad_routes || scenario.reuses_ids;
+                    assert!(ending == Ending::Stopped || may_be_stuck, "promise 2: a clean stop ended as {ending:?}");
+                    return self.replicas[index] = self.new_replica();
+                }
+                statement => {
+                    let at = now + self.latency();
+                    self.replicas[index].statements.push((at, Statement::Asked(statement)));
+                }
+            }
+        }
+        let replica = &mut self.replicas[index];
+        replica.deadline = replica.outbox.next_deadline(now).unwrap_or(Micros::MAX);
+        replica.spins = if replica.deadline > now { 0 } else { replica.spins + 1 };
+        assert!(replica.spins < 100, "promise 5: the driver spins");
+        replica.wire.follow_orders(now);
+    }
+
+    fn latency(&mut self) -> Micros {
+        let is_slow = self.is_stormy && self.scenario.has_outages && self.random.u8(..) == 0;
+        self.random.i64(0..if is_slow { 2 * SECOND } else { 3 * MILLISECOND })
+    }
+
+    /// A statement that fails may have taken effect all the same.
+    fn execute(&mut self, index: usize, action: Action) -> Event {
+        let (now, scenario, replica) = (DATABASE_EPOCH + self.now, self.scenario, &mut self.replicas[index]);
+        let is_astray =
+            self.now < self.promises.split_until && self.random.bool() && !matches!(action, Action::Call(_));
+        let table = if is_astray { &mut self.old_primary } else { &mut self.table };
+        let is_heard = !(self.is_stormy && scenario.has_outages && self.random.u8(..100) == 0);
+        self.statements += 1;
+        match action {
+            Action::Read(_) if self.now < replica.reads_fail_until => Event::Read(None),
+            Action::Write(_) if self.now < replica.writes_fail_until => Event::Written(None),
+            Action::Read(read) => {
+                Promises::check_read(&scenario, &read);
+                Event::Read(Some(table.read(now, &read)).filter(|_| is_heard))
+            }
+            Action::Sweep(sweep) => Event::Swept(Some(table.sweep(now, sweep)).filter(|_| is_heard)),
+            Action::Call(call) => Event::Renewed(table.call(now, call, scenario.partitions).filter(|_| is_heard)),
+            Action::Write(write) => {
+                for record in write.records.iter().filter(|_| write.server == table.server) {
+                    let row = table
+                        .rows
+                        .get(&record.ticket.id)
+                        .filter(|row| !row.is_published && row.version == record.ticket.version);
+                    row.into_iter().for_each(|row| Promises::recorded(&scenario, row, record));
+                }
+                let Some((written, marked)) = table.write(&write) else { return Event::Written(None) };
+                marked.iter().for_each(|row| self.promises.marked(row));
+                let is_refused = |id: &RowId| written.refused.iter().any(|refusal| refusal.0 == *id);
+                let marks = write.marks.iter().map(|mark| mark.ticket.id).filter(|id| !is_refused(id));
+                marks
+                    .chain(write.records.iter().map(|record| record.ticket.id))
+                    .for_each(|id| _ = replica.at_risk.remove(&id));
+                Event::Written(Some(written).filter(|_| is_heard))
+            }
+            _ => unreachable!("the others are no statements"),
+        }
+    }
+
+    fn step_broker(&mut self, index: usize) {
+        let (now, replica) = (self.now, &mut self.replicas[index]);
+        if replica.wire.channels.is_empty() {
+            replica.blocked_until = None;
+            if now >= replica.connects_at {
+                replica.wire.connect(now);
+            }
+            return;
+        }
+        if replica.blocked_until.take_if(|until| *until <= now).is_some() {
+            replica.wire.events.push(Event::Sink(SinkState::Up));
+        }
+        // A queue that comes back confirms what it has.
+        for number in 0..replica.wire.channels.len() {
+            for place in 0..self.replicas[index].wire.channels[number].unanswered.len() {
+                let (publish, fate) = self.replicas[index].wire.channels[number].unanswered[place].clone();
+                let route = self.promises.contents[&publish.content].route;
+                if fate.is_none() && self.routes[route].health != Health::Silent {
+                    self.deliver(index, publish);
+                    self.replicas[index].wire.channels[number].unanswered[place].1 = Some(Fate::Acked);
+                }
+            }
+        }
+        for _ in 0..self.random.usize(1..6) {
+            let replica = &self.replicas[index];
+            let busy = replica.wire.busy_channels();
+            if let Some(number) = self.random.choice(busy).filter(|_| replica.blocked_until.is_none()) {
+                self.step_channel(index, number);
+            }
+        }
+    }
+
+    fn step_channel(&mut self, index: usize, number: ChannelNumber) {
+        let (now, wire) = (self.now, &mut self.replicas[index].wire);
+        let channel = &mut wire.channels[number];
+        let answerable = (0..channel.unanswered.len()).filter(|&place| channel.unanswered[place].1.is_some());
+        if let Some(place) = self.random.choice(answerable.collect::<Vec<_>>()).filter(|_| self.random.bool()) {
+            let (publish, fate) = channel.unanswered.remove(place);
+            return wire.answer(now, number, publish.id, fate.expect("it is answerable"));
+        }
+        if std::mem::take(&mut channel.is_opening) {
+            return wire.blame.opened(now, number);
+        }
+        let Some(&publish) = channel.unread.front() else { return };
+        let row = &self.promises.contents[&publish.content];
+        let (route, closed) = (&mut self.routes[row.route], |closure| Fate::ChannelClosed(closure, String::new()));
+        let fate = match (row.nature, route.health) {
+            (Nature::Invalid, _) => panic!("{row:?} was sent"),
+            (nature, _) if nature == Nature::ClosesConnection || now < self.drops_connections_until => {
+                self.replicas[index].connects_at = now + 50 * MILLISECOND;
+                return self.replicas[index].wire.hang_up(now, &Fate::ConnectionLost);
+            }
+            (Nature::MissingExchange, _) => return wire.close_channel(now, number, &closed(Closure::NoSuchExchange)),
+            (_, Health::Forbidden) => {
+                let scope = if row.route == 0 { Scope::Exchange } else { Scope::Route };
+                return wire.close_channel(now, number, &closed(Closure::Forbidden(scope)));
+            }
+            (Nature::ClosesChannel, _) => return wire.close_channel(now, number, &closed(Closure::Other)),
+            (Nature::Unroutable, _) if self.is_stormy && self.random.bool() => Some(Fate::Returned(String::new())),
+            (_, Health::Full) => {
+                route.refusals += 1;
+                Promises::check_refusals(&self.scenario, route.refusals, now - route.since);
+                Some(Fate::Nacked)
+            }
+            (_, Health::Silent) => None,
+            (_, Health::Well) => Some(Fate::Acked),
+        };
+        if fate == Some(Fate::Acked) {
+            self.deliver(index, publish);
+        }
+        let channel = &mut self.replicas[index].wire.channels[number];
+        channel.unread.pop_front();
+        channel.unanswered.push((publish, fate));
+    }
+
+    fn deliver(&mut self, index: usize, publish: Publish) {
+        self.promises.delivered(&self.scenario, &self.table, publish.content);
+        self.replicas[index].at_risk.insert(publish.id);
+    }
+}
