@@ -7,7 +7,7 @@ pub mod cli;
 pub mod config;
 mod http;
 mod message;
-mod pipeline;
+mod outbox;
 mod postgres;
 mod relay;
 mod telemetry;

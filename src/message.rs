@@ -1,23 +1,59 @@
 //! A message, what became of it, and why it failed.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 pub type RowId = i64;
 /// The 64-bit hash of an `ordering_key`, computed by Postgres.
 pub type Key = i64;
+/// Names one run of one Postgres server.
+pub type Server = i64;
+/// The transaction that last wrote a row. On one server it changes with every edit.
+pub type Version = u32;
 /// A time or a duration in microseconds.
 pub type Micros = i64;
 
 pub const MILLISECOND: Micros = 1_000;
 pub const SECOND: Micros = 1_000_000;
 
-/// A row's fields as they are in the table; `amqp` decides whether they can be sent.
-#[derive(Clone, Default)]
+/// Names a row as it stood when it was read. Only that row can be marked with it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Ticket {
+    pub server: Server,
+    pub id: RowId,
+    pub version: Version,
+}
+
+/// Rows of one lane go in order. A row without a key has a lane to itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum LaneId {
+    Key(Key),
+    Row(RowId),
+}
+
+impl LaneId {
+    pub fn of(id: RowId, key: Option<Key>) -> Self {
+        key.map_or(Self::Row(id), Self::Key)
+    }
+
+    pub fn key(self) -> Option<Key> {
+        if let Self::Key(key) = self { Some(key) } else { None }
+    }
+}
+
+/// A row's fields as they are in the table; the sink decides whether they can be sent.
+#[derive(Clone, Default, Hash)]
 pub struct Message {
     pub message_id: String,
     pub exchange: String,
     pub routing_key: String,
-    pub body: Arc<[u8]>,
+    pub body: Vec<u8>,
     pub body_is_json: bool,
     pub content_type: Option<String>,
     pub content_encoding: Option<String>,
@@ -31,16 +67,22 @@ pub struct Message {
     pub created_at: Option<Micros>,
 }
 
+impl Message {
+    /// Tells an edit that changed the message from one that left it as it was sent.
+    pub fn digest(&self) -> u64 {
+        let mut hasher = Xxh3Default::new();
+        self.hash(&mut hasher);
+        hasher.finish()
+    }
+}
+
 /// A due row, with what is known of its earlier attempts.
 #[derive(Clone, Default)]
 pub struct Row {
-    pub id: RowId,
+    pub ticket: Ticket,
     pub key: Option<Key>,
-    /// Tells this row from a later one that reuses its id.
-    pub stamp: i64,
     pub attempts: u32,
-    pub last_reason: Option<Reason>,
-    pub caution: Caution,
+    pub has_failed: bool,
     /// When the row was created or, if that is later, when its schedule came due.
     pub due_since: Option<Micros>,
     pub message: Message,
@@ -49,6 +91,10 @@ pub struct Row {
 }
 
 impl Row {
+    pub fn lane(&self) -> LaneId {
+        LaneId::of(self.ticket.id, self.key)
+    }
+
     pub fn bytes(&self) -> usize {
         let message = &self.message;
         let optional = [
@@ -67,34 +113,68 @@ impl Row {
     }
 }
 
-/// How far a row must be kept from the others when it is sent.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Caution {
-    #[default]
-    None = 0,
-    OwnChannel = 1,
-    OwnConnection = 2,
-}
-
-/// The channel that a publish takes. The side channel carries one at a time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Route {
-    Main,
-    Side,
-}
-
+/// What became of a publish, and whose fault that is.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
     /// Acked, and not returned.
     Confirmed,
-    Failed(Failure),
-    /// The broker closed the channel because of this publish or another one on it.
-    ChannelClosed {
-        error: String,
-        /// Whether every publish to the culprit's exchange would meet the same.
-        whole_exchange: bool,
-    },
-    ConnectionLost,
+    /// The row is bad, or has no route. Nothing else uses its attempts.
+    RowFault(Failure),
+    /// Any row for this destination would meet the same.
+    DestinationFault(Scope, Failure),
+    /// It may or may not have arrived, and nothing is known to be wrong with it.
+    LinkFault,
+}
+
+/// How much of a message's address makes its destination.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Exchange,
+    Route,
+}
+
+impl Scope {
+    pub const ALL: [Self; 2] = [Self::Exchange, Self::Route];
+
+    pub fn destination_of(self, message: &Message) -> DestinationId {
+        let exchange = xxh3_64(message.exchange.as_bytes());
+        match self {
+            Self::Exchange => exchange,
+            Self::Route => exchange.rotate_left(1) ^ xxh3_64(message.routing_key.as_bytes()),
+        }
+    }
+}
+
+/// A hash. Two destinations that collide are shut together, which is safe.
+pub type DestinationId = u64;
+
+/// A destination that takes no rows for now.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shut {
+    pub exchange: String,
+    /// `None` means every routing key.
+    pub routing_key: Option<String>,
+    pub reason: Reason,
+}
+
+impl Shut {
+    pub fn cure(&self) -> &'static str {
+        match self.reason {
+            Reason::Rejected => "grant the relay's account write on it, or correct the rows if it is mistyped",
+            reason => reason.cure(),
+        }
+    }
+
+    pub fn covers(&self, exchange: &str, routing_key: &str) -> bool {
+        self.exchange == exchange && self.routing_key.as_deref().is_none_or(|key| key == routing_key)
+    }
+}
+
+impl fmt::Display for Shut {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "exchange {:?}", self.exchange)?;
+        self.routing_key.iter().try_for_each(|key| write!(formatter, " with routing key {key:?}"))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -109,17 +189,21 @@ impl Failure {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Reason {
     Returned,
     Nacked,
     Rejected,
     Invalid,
     Timeout,
+    /// The row was confirmed, and the table refuses its mark.
+    Unmarked,
 }
 
 impl Reason {
-    pub const ALL: [Self; 5] = [Self::Returned, Self::Nacked, Self::Rejected, Self::Invalid, Self::Timeout];
+    pub const ALL: [Self; 6] =
+        [Self::Returned, Self::Nacked, Self::Rejected, Self::Invalid, Self::Timeout, Self::Unmarked];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -128,6 +212,7 @@ impl Reason {
             Self::Rejected => "rejected",
             Self::Invalid => "invalid",
             Self::Timeout => "timeout",
+            Self::Unmarked => "unmarked",
         }
     }
 
@@ -142,6 +227,7 @@ impl Reason {
             Self::Rejected => "declare the exchange, grant write on it, or correct the row",
             Self::Invalid => "correct the field that the error names, or discard the row",
             Self::Timeout => "check that most of the silent queue's members are up",
+            Self::Unmarked => "mend the constraint or trigger that refuses the mark, or end the row's lock",
         }
     }
 }
@@ -155,4 +241,12 @@ impl fmt::Display for Reason {
 /// Cuts text from a row to a length that is safe to store and to log.
 pub fn clipped(text: &str, max_bytes: usize) -> String {
     text[..text.floor_char_boundary(max_bytes)].to_owned()
+}
+
+pub fn micros(duration: Duration) -> Micros {
+    duration.as_micros() as Micros
+}
+
+pub fn duration(micros: Micros) -> Duration {
+    Duration::from_micros(micros.max(0) as u64)
 }

@@ -29,13 +29,14 @@ pub struct Envelope {
     pub(super) properties: BasicProperties,
 }
 
-/// The error names the field at fault.
+/// The one judge of whether a row can be sent. The error names the field at fault.
 pub fn encode(row: &Row, broker: &config::Broker, frame_max: usize) -> Result<Envelope, String> {
+    row.defect.clone().map_or(Ok(()), Err)?;
     let message = &row.message;
     let default_type = if message.body_is_json { "application/json" } else { "application/octet-stream" };
     let mut properties = BasicProperties::default()
         .with_delivery_mode(PERSISTENT)
-        .with_app_id(format!("{APP_ID_PREFIX}{}", row.id).into())
+        .with_app_id(format!("{APP_ID_PREFIX}{}", row.ticket.id).into())
         .with_message_id(short("message_id", &message.message_id)?)
         .with_content_type(short("content_type", message.content_type.as_deref().unwrap_or(default_type))?);
 

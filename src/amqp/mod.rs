@@ -1,16 +1,19 @@
-//! Connects to RabbitMQ, encodes and publishes rows, and matches confirms and returns to them.
+//! Connects to RabbitMQ, encodes and publishes rows, and tells whose fault each failure is.
 
+pub mod blame;
 mod confirms;
 mod connection;
 mod encode;
 mod headers;
 mod link;
+mod matcher;
+mod publisher;
 mod topology;
 
 pub use self::{
-    confirms::Answer,
     connection::Connection,
     encode::{DEFAULT_FRAME_MAX, encode},
-    link::{Link, LinkEvent},
+    link::Link,
+    publisher::{Notice, Publisher},
     topology::exchange_exists,
 };

@@ -12,7 +12,10 @@ use crate::{
     amqp::{Connection, exchange_exists},
     config::{Settings, SettingsError},
     message::Reason,
-    postgres::{Health, Session, Store, Wakeups, health, missing_steps, probe_wakeups},
+    outbox::share::Replica,
+    postgres::{
+        FailureGroup, Health, Session, ShutReport, Store, Survey, Wakeups, health, missing_steps, probe_wakeups,
+    },
 };
 
 const OLD_TRANSACTION_SECONDS: f64 = 600.0;
@@ -83,7 +86,7 @@ pub async fn execute(settings: Result<Arc<Settings>, SettingsError>, format: For
 
 /// Returns the exchanges that pending rows name.
 async fn check_database(findings: &mut Findings, settings: &Arc<Settings>) -> Option<Vec<String>> {
-    let health = health(&mut Session::new(&settings.database), settings).await;
+    let health = health(&mut Session::to_any_server(&settings.database), settings).await;
     let health =
         findings.passed("database", health, "check database.url, and that the server is up and lets this role in")?;
     if !check_access(findings, &health) {
@@ -106,6 +109,15 @@ async fn check_database(findings: &mut Findings, settings: &Arc<Settings>) -> Op
             cure,
         );
     }
+    for step in steps.iter().filter(|step| step.purpose.contains("rescheduled")) {
+        let finding = "a cancelled or rescheduled row is noticed only by the sweep, for want of a trigger";
+        let cure = if shape.table.is_adopted {
+            "run `outbox-relay migrate --alter-table`".into()
+        } else {
+            step.statements.join("; ")
+        };
+        findings.add(Level::Warning, "wake-up", finding, cure);
+    }
     if shape.table.column("ordering_key").is_some() && !shape.key_is_indexable() {
         let finding =
             "the ordering key is an expression that cannot be indexed safely, so a held or busy key is slow to resume";
@@ -121,6 +133,7 @@ async fn check_database(findings: &mut Findings, settings: &Arc<Settings>) -> Op
 
     check_wakeups(findings, settings).await;
     check_table(findings, settings, &health);
+    check_order(findings, &mut store, &health.role).await;
     check_rows(findings, &mut store).await;
     findings.passed("rows", store.pending_exchanges().await, "mend the cause that is named")
 }
@@ -198,20 +211,6 @@ fn check_table(findings: &mut Findings, settings: &Settings, health: &Health) {
     } else {
         findings.ok("bloat", tuples);
     }
-    if health.sequence_cache > 1 {
-        let finding = "the position's sequence gives each session a block of numbers, so they are not in order";
-        findings.add(Level::Fault, "order", finding, "ALTER SEQUENCE ... CACHE 1;");
-    }
-    if health.sequence_increment > 1 {
-        let finding =
-            "the position's sequence counts in steps; if an ORM hands out the numbers between, they are not in order";
-        findings.add(
-            Level::Warning,
-            "order",
-            finding,
-            "name a new column as table.position, and run `outbox-relay migrate --alter-table`",
-        );
-    }
     // A relay that marks by deleting leaves the same statistics, but only once it has run.
     let is_emptied_by_others =
         health.deleted_rows > 0 && health.updated_rows == 0 && health.live_rows <= health.deleted_rows / 100;
@@ -227,22 +226,62 @@ fn check_table(findings: &mut Findings, settings: &Settings, health: &Health) {
     }
 }
 
-async fn check_rows(findings: &mut Findings, store: &mut Store) {
-    let looked = async { Ok((store.first_page(100).await?, store.survey(5_000).await?, store.roster().await?)) }.await;
-    let Some((_, survey, roster)) = findings.passed("rows", looked, "mend the cause that is named") else { return };
-    match roster.iter().filter(|replica| replica.slots != 0 && replica.ready).count() {
+async fn check_order(findings: &mut Findings, store: &mut Store, role: &str) {
+    let shape = store.shape().clone();
+    let sequence = shape.position().and_then(|column| column.sequence.as_deref()).unwrap_or_default();
+    match findings.passed("order", shape.disorder(store.session()).await, "mend the cause that is named") {
+        Some(Some((problem, cure))) => findings.add(Level::Fault, "order", problem, cure),
+        Some(None) if !shape.may_read_sequence => {
+            let finding =
+                "the relay cannot read the position's sequence, so it would be slow to notice it being set back";
+            findings.add(Level::Warning, "order", finding, format!("GRANT SELECT ON SEQUENCE {sequence} TO {role};"));
+        }
+        Some(None) => findings.ok("order", "a sequence gives out the positions one by one"),
+        None => {}
+    }
+}
+
+fn check_replicas(findings: &mut Findings, survey: &Survey) {
+    let is_publishing = |replica: &&Replica| replica.slots != 0 && replica.ready && replica.report.problem.is_none();
+    let active = survey.replicas.iter().filter(is_publishing).count();
+    for Replica { name, slots, report, .. } in &survey.replicas {
+        if let Some(problem) = &report.problem {
+            let level = if *slots != 0 || active == 0 { Level::Fault } else { Level::Warning };
+            findings.add(level, "replicas", format!("{name}: {problem}"), "mend that; the relay goes on by itself");
+        }
+    }
+    match active {
         0 => findings.add(
             Level::Warning,
             "replicas",
             "no relay is publishing",
             "start `outbox-relay run`, or read its log",
         ),
-        active => findings.ok("replicas", format!("{active} publishing, {} standing by", roster.len() - active)),
+        _ => findings.ok("replicas", format!("{active} publishing, {} standing by", survey.replicas.len() - active)),
     }
+    for ShutReport { destination, waiting } in &survey.shut {
+        let finding =
+            format!("{destination} is shut ({}), with {} waiting", destination.reason, output::rows(*waiting));
+        findings.add(
+            Level::Fault,
+            "destinations",
+            finding,
+            format!("{}; its rows then go by themselves", destination.cure()),
+        );
+    }
+}
+
+async fn check_rows(findings: &mut Findings, store: &mut Store) {
+    let looked = async { Ok((store.first_page(100).await?, store.survey(5_000).await?)) }.await;
+    let Some((_, survey)) = findings.passed("rows", looked, "mend the cause that is named") else { return };
+    check_replicas(findings, &survey);
     if survey.failures.is_empty() {
         findings.ok("rows", "none is retrying or dead");
     }
-    for group in &survey.failures {
+    let is_shut = |group: &&FailureGroup| {
+        group.dead == 0 && survey.shut.iter().any(|shut| shut.destination.covers(&group.exchange, &group.routing_key))
+    };
+    for group in survey.failures.iter().filter(|group| !is_shut(group)) {
         let finding = format!(
             "{}: {} retrying and {} dead, for exchange {:?} with routing key {:?}",
             group.reason, group.retrying, group.dead, group.exchange, group.routing_key

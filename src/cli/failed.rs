@@ -8,7 +8,7 @@ use super::output::{self, Format, print, printable, shortened, table};
 use crate::{
     config::{Settings, SettingsError},
     message::{Reason, RowId},
-    pipeline::BEFORE_ALL,
+    outbox::BEFORE_ALL,
     postgres::{Correction, FailedFilter, RowReport, Store},
 };
 
@@ -119,8 +119,8 @@ pub async fn execute(settings: Arc<Settings>, command: Command) -> Result<()> {
         Command::Retry { change, set_exchange, set_routing_key } => {
             let ids = chosen(&mut store, &change.choice).await?;
             let correction = Correction { exchange: set_exchange, routing_key: set_routing_key };
-            apply(&mut store, &change, &ids, "retried", async |store, batch| store.retry(batch, &correction).await)
-                .await
+            let retry = async |store: &mut Store, batch: &[RowId]| store.retry(batch, &correction).await;
+            apply(&mut store, &change, &ids, "retried", retry).await.map(drop)
         }
         Command::Discard { change, yes } => {
             let ids = chosen(&mut store, &change.choice).await?;
@@ -130,7 +130,29 @@ pub async fn execute(settings: Arc<Settings>, command: Command) -> Result<()> {
                     "Discard {rows}, never to be sent, and let the later rows of their keys go?"
                 ))?;
             }
-            apply(&mut store, &change, &ids, "discarded", async |store, batch| store.discard(batch).await).await
+            discard(&mut store, &change, &ids).await
+        }
+    }
+}
+
+/// A row is discarded or delivered, never both: one that a relay is sending is left to it.
+async fn discard(store: &mut Store, change: &Change, ids: &[RowId]) -> Result<()> {
+    let (mut since, mut resending) = (String::new(), Vec::new());
+    if !change.dry_run {
+        // A missing grant must stop it before anything is changed.
+        store.discard(&[], "epoch").await?;
+        for batch in ids.chunks(BATCH_ROWS) {
+            store.withhold(batch).await?;
+        }
+        (since, resending) = store.await_quiet(ids).await?;
+    }
+    let quiet: Vec<RowId> = ids.iter().copied().filter(|id| !resending.contains(id)).collect();
+    let discarded =
+        apply(store, change, &quiet, "discarded", async |store, batch| store.discard(batch, &since).await).await?;
+    match ids.len() as u64 - discarded {
+        0 => Ok(()),
+        left => {
+            bail!("{} not discarded: sent or retried meanwhile; `failed list` shows what is left", output::rows(left))
         }
     }
 }
@@ -204,11 +226,10 @@ async fn apply(
     ids: &[RowId],
     done: &str,
     mut action: impl AsyncFnMut(&mut Store, &[RowId]) -> Result<u64>,
-) -> Result<()> {
+) -> Result<u64> {
     if change.dry_run || ids.is_empty() {
-        return output::report_change(change.format, change.dry_run, done, ids.len() as u64);
+        return output::report_change(change.format, change.dry_run, done, ids.len() as u64).map(|()| ids.len() as u64);
     }
-    store.check_may_announce().await?;
     let (progress, mut changed) = (output::progress(ids.len() as u64), 0);
     for batch in ids.chunks(BATCH_ROWS) {
         changed +=
@@ -217,5 +238,5 @@ async fn apply(
     }
     progress.finish_and_clear();
     store.announce_change().await?;
-    output::report_change(change.format, false, done, changed)
+    output::report_change(change.format, false, done, changed).map(|()| changed)
 }

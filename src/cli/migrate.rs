@@ -1,9 +1,12 @@
+use std::sync::Arc;
+
 use anyhow::Result;
 
 use super::output::print;
 use crate::{
     config::{Needs, Settings},
-    postgres::{Session, Shape, Step, apply_step, check_schema, migrate, migration_script, missing_steps},
+    outbox::BEFORE_ALL,
+    postgres::{Session, Shape, Step, Store, apply_step, installed_version, migrate, migration_script, missing_steps},
 };
 
 #[derive(clap::Args)]
@@ -11,6 +14,9 @@ pub struct Arguments {
     /// Print the SQL, for Flyway, Alembic and the like, and change nothing
     #[arg(long)]
     print: bool,
+    /// Print only the steps after this schema version, and make no connection
+    #[arg(long, value_name = "VERSION", requires = "print")]
+    from: Option<usize>,
     /// Also add what an adopted table lacks: the position column, the indexes, the wake-up trigger
     #[arg(long, conflicts_with = "print")]
     alter_table: bool,
@@ -22,7 +28,11 @@ impl Arguments {
     }
 }
 
-pub async fn execute(settings: &Settings, arguments: Arguments) -> Result<()> {
+pub async fn execute(shared: Arc<Settings>, arguments: Arguments) -> Result<()> {
+    let settings = &*shared;
+    if let Some(from) = arguments.from.or((arguments.print && !settings.table.is_adopted).then_some(0)) {
+        return print(migration_script(settings, from));
+    }
     let mut session = Session::new(&settings.database);
     let mut steps = Vec::new();
     if settings.table.is_adopted {
@@ -30,16 +40,24 @@ pub async fn execute(settings: &Settings, arguments: Arguments) -> Result<()> {
         steps = missing_steps(&mut session, settings, &shape).await?;
     }
     if arguments.print {
-        if !settings.table.is_adopted || check_schema(&mut session, settings).await.is_err() {
-            print(migration_script(settings))?;
+        if let Some(from) = installed_version(&mut session, settings).await? {
+            print(migration_script(settings, from))?;
         }
         return steps.iter().try_for_each(print_step);
     }
 
     let schema = &settings.database.schema;
-    match migrate(&mut session, settings).await? {
-        (before, after) if before == after => print(format!("the schema {schema} is up to date, at version {after}"))?,
-        (_, after) => print(format!("the schema {schema} is now at version {after}"))?,
+    let (before, after) = migrate(&mut session, settings).await?;
+    print(format!(
+        "the schema {schema} is {} version {after}",
+        if before == after { "up to date, at" } else { "now at" }
+    ))?;
+    // Records of version 1 depend on the mapping, which may be the next thing to change.
+    if let Some(mut store) = Store::open(shared.clone()).await.ok().filter(|_| before == 1) {
+        let mut next = Some(BEFORE_ALL);
+        while let Some(after) = next {
+            next = store.tidy_records(after).await?;
+        }
     }
     for step in &steps {
         if arguments.alter_table {

@@ -66,30 +66,43 @@ enum Command {
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("the runtime starts");
-    let result = tokio::task::LocalSet::new().block_on(&runtime, execute(cli));
+    let mut backlog = None;
+    let result = tokio::task::LocalSet::new().block_on(&runtime, execute(cli, &mut backlog));
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
-    result.unwrap_or_else(|error| {
-        if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
-            return ExitCode::SUCCESS;
+    let is_broken_pipe = |error: &std::io::Error| error.kind() == ErrorKind::BrokenPipe;
+    let (code, error) = match result {
+        Ok(code) => (code, None),
+        Err(error) if error.downcast_ref().is_some_and(is_broken_pipe) => (ExitCode::SUCCESS, None),
+        Err(error) => (ExitCode::from(if error.is::<SettingsError>() { 2 } else { 1 }), Some(format!("{error:#}"))),
+    };
+    let last_words = move || {
+        if let Some(error) = error {
+            eprintln!("error: {}", error.lines().map(output::printable).collect::<Vec<_>>().join("\n"));
         }
-        let lines: Vec<_> = format!("{error:#}").lines().map(output::printable).collect();
-        eprintln!("error: {}", lines.join("\n"));
-        ExitCode::from(if error.is::<SettingsError>() { 2 } else { 1 })
-    })
+    };
+    match backlog {
+        Some(backlog) => backlog.finish(last_words),
+        None => last_words(),
+    }
+    code
 }
 
-async fn execute(cli: Cli) -> Result<ExitCode> {
-    let load = |needs| -> Result<Arc<Settings>, SettingsError> {
+async fn execute(cli: Cli, backlog: &mut Option<logs::Backlog>) -> Result<ExitCode> {
+    let is_daemon = matches!(&cli.command, Command::Run(arguments) if arguments.needs() == Needs::Both);
+    let mut load = |needs| -> Result<Arc<Settings>, SettingsError> {
         let variables =
             std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let settings = Settings::load(cli.config.as_deref(), variables.collect(), needs)?;
-        logs::init(&settings.log);
+        match is_daemon {
+            true => *backlog = Some(logs::init_lossy(&settings.log)),
+            false => logs::init(&settings.log),
+        }
         Ok(Arc::new(settings))
     };
     match cli.command {
         Command::Run(arguments) => run::execute(load(arguments.needs())?, arguments).await?,
-        Command::Migrate(arguments) => migrate::execute(&*load(arguments.needs())?, arguments).await?,
+        Command::Migrate(arguments) => migrate::execute(load(arguments.needs())?, arguments).await?,
         Command::Status(format) => status::execute(load(Needs::Database)?, format).await?,
         Command::Doctor(format) => return doctor::execute(load(Needs::Both), format).await,
         Command::Failed(command) => failed::execute(load(Needs::Database)?, command).await?,

@@ -7,7 +7,7 @@ use super::output::{self, Format};
 use crate::{
     config::{self, Settings, SettingsError},
     message::RowId,
-    pipeline::Span,
+    outbox::Span,
     postgres::{ReplayFilter, Store},
 };
 
@@ -61,11 +61,8 @@ pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()
     }
     let filter = ReplayFilter { since, until, key, routing_key };
     let mut store = Store::open(settings).await?;
-    if !dry_run {
-        store.check_may_announce().await?;
-        if arguments.all && std::io::stdin().is_terminal() {
-            output::confirm("Send every published row again?")?;
-        }
+    if !dry_run && arguments.all && std::io::stdin().is_terminal() {
+        output::confirm("Send every published row again?")?;
     }
 
     let mut replayed = 0;

@@ -9,9 +9,9 @@ use crate::{
     config::{Needs, Settings},
     http,
     message::{Row, clipped},
-    pipeline::Standing,
+    outbox::Standing,
     postgres::Store,
-    relay::{self, Ending},
+    relay,
     telemetry::Telemetry,
 };
 
@@ -58,7 +58,7 @@ pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()
     );
 
     let options = relay::Options { until_empty: arguments.until_empty, wait_for_schema: arguments.wait_for_schema };
-    if let Ending::Emptied = relay::run(settings.clone(), options, telemetry, signals).await? {
+    if relay::run(settings.clone(), options, telemetry, signals).await? {
         let counts = Store::open(settings).await?.survey(5_000).await?.counts;
         let failed = counts.retrying + counts.dead;
         ensure!(failed == 0, "{} failed; see `outbox-relay failed list`", output::rows(failed));
@@ -74,18 +74,19 @@ async fn preview(settings: Arc<Settings>, limit: usize) -> Result<()> {
     for found in page.rows {
         let mut report = match found.standing {
             Standing::Due(row) => as_sent(&row, &settings),
-            Standing::Waiting { is_retry, .. } => json!({ "state": if is_retry { "retrying" } else { "scheduled" } }),
+            Standing::Scheduled(_) => json!({ "state": "scheduled" }),
+            Standing::Retrying(_) | Standing::Unmarked { .. } => json!({ "state": "retrying" }),
             Standing::Dead => json!({ "state": "dead" }),
             Standing::NotOurs | Standing::DueWithoutBody => continue,
         };
-        report["id"] = found.id.into();
+        report["id"] = found.ticket.id.into();
         output::print_json(&report)?;
     }
     Ok(())
 }
 
 fn as_sent(row: &Row, settings: &Settings) -> serde_json::Value {
-    match row.defect.clone().map_or_else(|| encode(row, &settings.broker, DEFAULT_FRAME_MAX), Err) {
+    match encode(row, &settings.broker, DEFAULT_FRAME_MAX) {
         Ok(envelope) => {
             let mut report = envelope.to_json();
             report["body"] = clipped(&String::from_utf8_lossy(&row.message.body), PREVIEW_BODY_BYTES).into();

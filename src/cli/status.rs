@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::output::{self, Format, print, shortened, table};
 use crate::{
     config::Settings,
-    postgres::{RowReport, Store, Survey},
+    postgres::{RowReport, ShutReport, Store, Survey},
     telemetry::ReplicaReport,
 };
 
@@ -15,7 +15,7 @@ const EXACTLY_COUNTED_ROWS: usize = 100_000;
 pub async fn execute(settings: Arc<Settings>, format: Format) -> Result<()> {
     let mut store = Store::open(settings).await?;
     let survey = store.survey(EXACTLY_COUNTED_ROWS).await?;
-    let replicas = ReplicaReport::of_all(&store.roster().await?);
+    let replicas = ReplicaReport::of_all(&survey.replicas);
     let ids: Vec<_> = survey.holders.iter().map(|&(id, _)| id).collect();
     let reports = store.describe_rows(&ids).await?;
     let holders: Vec<(&RowReport, u64)> = survey
@@ -31,6 +31,7 @@ pub async fn execute(settings: Arc<Settings>, format: Format) -> Result<()> {
     report["estimated"] = json!(survey.estimated);
     report["oldest_pending_age_seconds"] = json!(survey.oldest_age_seconds);
     report["replicas"] = json!(replicas);
+    report["shut"] = json!(survey.shut);
     report["failures"] = json!(survey.failures);
     let held_key =
         |&(row, held): &(&RowReport, u64)| json!({ "ordering_key": row.ordering_key, "held": held, "held_by": row });
@@ -57,13 +58,35 @@ fn print_text(survey: &Survey, replicas: &[ReplicaReport], holders: &[(&RowRepor
         } else {
             format!("publishing partition {}", partitions.join(", "))
         };
-        [replica.name.clone(), partitions, if replica.has_broker { "up" } else { "DOWN" }.into()]
+        let broker = if !replica.has_broker {
+            "DOWN"
+        } else if replica.is_blocked {
+            "BLOCKED"
+        } else {
+            "up"
+        };
+        [replica.name.clone(), partitions, broker.into(), shortened(replica.problem.as_deref(), 160)]
     };
     match replicas {
         [] => print("No relay is running.")?,
-        replicas => print(table(["REPLICA", "ROLE", "BROKER"], replicas.iter().map(replica)))?,
+        replicas => print(table(["REPLICA", "ROLE", "BROKER", "PROBLEM"], replicas.iter().map(replica)))?,
     }
 
+    if !survey.shut.is_empty() {
+        let line = |ShutReport { destination, waiting }: &ShutReport| {
+            let routing_key = destination.routing_key.as_deref().map_or("(all)".into(), |key| shortened(Some(key), 40));
+            let exchange = shortened(Some(&destination.exchange), 40);
+            [
+                exchange,
+                routing_key,
+                destination.reason.to_string(),
+                figure("pending", *waiting),
+                destination.cure().into(),
+            ]
+        };
+        let header = ["SHUT EXCHANGE", "ROUTING KEY", "REASON", "WAITING", "TO MEND"];
+        print(format!("\n{}", table(header, survey.shut.iter().map(line))))?;
+    }
     if !holders.is_empty() {
         let holder = |&(row, held): &(&RowReport, u64)| {
             let why =

@@ -81,7 +81,7 @@ fn respond(method: &Method, path: &str, name: &str, telemetry: &Telemetry) -> Re
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "read-only\n".into())
         }
         "/healthz" => verdict(telemetry.is_alive(), "the main loop is stuck\n"),
-        "/readyz" => verdict(telemetry.is_ready(), "the database or the broker is down; see /\n"),
+        "/readyz" => verdict(telemetry.is_ready(), "rows cannot be published; see /\n"),
         "/metrics" => (StatusCode::OK, prometheus::TEXT_FORMAT, telemetry.metrics.text().into()),
         "/" => (StatusCode::OK, "text/html; charset=utf-8", include_str!("page.html").into()),
         "/page.css" => (StatusCode::OK, "text/css", include_str!("page.css").into()),

@@ -73,6 +73,13 @@ function showCounts({ counts, estimated }) {
   byId("counts").replaceChildren(...names.map(tile));
 }
 
+function showShut({ shut }) {
+  byId("shut").hidden = shut.length === 0;
+  const line = ({ destination: { exchange, routing_key, reason }, waiting, cure }) =>
+    row(exchange || "(default)", routing_key ?? "(all)", reason, waiting === null ? "–" : count(waiting), `${cure}; its rows then go by themselves`);
+  byId("destinations").replaceChildren(...shut.map(line));
+}
+
 let shownFailures = "";
 function showFailures({ failures }) {
   // Redrawing would take away a command that someone is selecting.
@@ -100,11 +107,11 @@ function showLinks(status) {
     ...(status.wakeups ? [row("wake-up", status.wakeups)] : []),
     ...Object.entries(others).map(([job, error]) => row(job, state(false, error))),
   );
-  const line = ({ name, has_broker, partitions }) =>
+  const line = ({ name, has_broker, problem, partitions }) =>
     row(
       name === status.name ? `${name} (this one)` : name,
       partitions.length ? `partition ${partitions.join(", ")}` : "standing by",
-      state(has_broker, has_broker ? "has a broker" : "no broker"),
+      state(has_broker && !problem, problem ?? (has_broker ? "has a broker" : "no broker")),
     );
   byId("replicas").replaceChildren(...status.replicas.map(line));
 }
@@ -117,7 +124,7 @@ function show(status) {
   else if (status.is_active) showVerdict(true, "All is well", "Both links are up and no row is failing.", oldest);
   else showVerdict(true, "Standing by", "Another replica is publishing; its page has the counts.", oldest);
   byId("identity").textContent = `outbox-relay ${status.version} · ${status.name}`;
-  for (const part of [showCounts, showPlots, showFailures, showLinks]) part(status);
+  for (const part of [showCounts, showPlots, showShut, showFailures, showLinks]) part(status);
 }
 
 async function refresh() {

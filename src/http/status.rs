@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::{
-    message::Reason,
+    message::{Reason, Shut},
     postgres::FailureGroup,
-    telemetry::{Board, Job, Telemetry},
+    telemetry::{Board, Job, ReplicaReport, Telemetry},
 };
 
 const LATE_SECONDS: f64 = 60.0;
@@ -16,6 +16,10 @@ pub fn report(name: &str, telemetry: &Telemetry) -> Value {
     let failure = |group: &FailureGroup| {
         let cure = Reason::named(&group.reason).map(Reason::cure);
         json!({ "group": group, "cure": cure, "command": group.retry_command() })
+    };
+    let shut = |shut: &Shut| {
+        let counted = survey.and_then(|survey| survey.shut.iter().find(|report| report.destination == *shut));
+        json!({ "destination": shut, "waiting": counted.map(|report| report.waiting), "cure": shut.cure() })
     };
     let is_active = telemetry.metrics.partitions_owned.get() > 0;
     json!({
@@ -31,6 +35,7 @@ pub fn report(name: &str, telemetry: &Telemetry) -> Value {
         "counts": survey.map(|survey| survey.counts),
         "estimated": survey.map(|survey| &survey.estimated),
         "failures": survey.iter().flat_map(|survey| &survey.failures).map(failure).collect::<Vec<_>>(),
+        "shut": board.shut.iter().map(shut).collect::<Vec<_>>(),
         "unconfirmed_limit": telemetry.metrics.unconfirmed_limit.get(),
         "history": board.history,
     })
@@ -45,12 +50,22 @@ fn problems(board: &Board) -> Vec<String> {
         (Job::Reading, "Rows cannot be read"),
         (Job::Marking, "Rows cannot be marked"),
         (Job::Sweeping, "Some rows may be missed"),
+        (Job::Checking, "Some rows may be missed or out of order"),
         (Job::Counting, "Rows cannot be counted"),
         (Job::Pruning, "Old rows cannot be deleted"),
     ] {
         problems.extend(board.errors.contains_key(&job).then(|| problem.to_owned()));
     }
     problems.extend(board.blocked_reason.as_ref().map(|_| "The broker is blocking publishers".to_owned()));
+    let is_stuck = |replica: &ReplicaReport| !replica.partitions.is_empty() && replica.problem.is_some();
+    if problems.is_empty() && board.replicas.iter().any(is_stuck) {
+        problems.push("The replica that should publish cannot".into());
+    }
+    match board.shut.len() {
+        0 => {}
+        1 => problems.push("A destination is shut".into()),
+        _ => problems.push("Several destinations are shut".into()),
+    }
     let counts = board.survey.as_ref().map(|survey| survey.counts).unwrap_or_default();
     for (count, state) in [(counts.dead, "dead"), (counts.retrying, "retrying")] {
         problems

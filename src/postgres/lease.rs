@@ -5,39 +5,38 @@ use anyhow::Result;
 use sqlx::postgres::PgRow;
 
 use super::{
-    session::Fields,
-    store::{Care, Sql, Store},
+    Store,
+    connection::{Fields, Statement},
+    mapping::Sql,
 };
-use crate::{
-    message::Micros,
-    pipeline::share::{Replica, Slots},
+use crate::outbox::{
+    LEASE, Renewal,
+    share::{Replica, Report, Slots},
 };
 
-pub struct Heartbeat {
-    pub id: i64,
-    pub ready: bool,
-    pub wanted: Slots,
-    pub lease: Micros,
-}
-
-pub struct Beat {
-    pub roster: Vec<Replica>,
-    /// When this changes, all that was read must be read again.
-    pub epoch: String,
-}
+const ROSTER: &str = "SELECT {server}, date_part('epoch', since), id, name, partitions, ready, slots,
+                             date_part('epoch', expires_at - clock_timestamp()), (report - 'resending')::text
+                      FROM {replicas}";
 
 impl Store {
-    pub async fn heartbeat(&mut self, heartbeat: &Heartbeat) -> Result<Beat> {
+    pub async fn renew(&mut self, id: i64, is_ready: bool, wanted: Slots, report: &Report) -> Result<Renewal> {
+        let build = |sql: &Sql<'_>| {
+            const RENEWED: &str = "{schema}.renew_lease($1::int8, $2::text, $3::int, $4::bool, $5::int8,
+                                                        $6::int8 * interval '1 microsecond', $7::jsonb)";
+            sql.render(ROSTER, &[("replicas", &sql.render(RENEWED, &[]))])
+        };
         let relay = &self.settings.relay;
         let arguments = [
-            heartbeat.id.into(),
+            id.into(),
             relay.name.as_str().into(),
             relay.partitions.into(),
-            heartbeat.ready.into(),
-            (heartbeat.wanted as i64).into(),
-            heartbeat.lease.into(),
+            is_ready.into(),
+            (wanted as i64).into(),
+            LEASE.into(),
+            serde_json::to_string(report)?.as_str().into(),
         ];
-        beat(&self.run("heartbeat", |sql| sql.render(include_str!("sql/heartbeat.sql"), &[]), &arguments).await?)
+        let rows = self.run("renew", build, &arguments).await?;
+        Ok(Renewal { server: Fields::of_first(&rows)?.take()?, roster: roster(&rows)? })
     }
 
     pub async fn leave(&mut self, id: i64) -> Result<()> {
@@ -46,31 +45,24 @@ impl Store {
     }
 
     pub async fn roster(&mut self) -> Result<Vec<Replica>> {
-        const ROSTER: &str = "SELECT id, name, partitions, ready, slots, date_part('epoch', expires_at - now()),
-                                     NULL::text, date_part('epoch', since)
-                              FROM {schema}.replicas WHERE expires_at > now()";
-        Ok(beat(&self.run("roster", |sql| sql.render(ROSTER, &[]), &[]).await?)?.roster)
+        let build = |sql: &Sql<'_>| {
+            sql.render(ROSTER, &[("replicas", &sql.render("{schema}.replicas WHERE expires_at > now()", &[]))])
+        };
+        roster(&self.run("roster", build, &[]).await?)
     }
 
-    /// A command calls this first, so that a missing grant stops it before it changes anything.
-    pub async fn check_may_announce(&mut self) -> Result<()> {
-        let build = |sql: &Sql<'_>| sql.render("UPDATE {schema}.control SET revision = revision WHERE false", &[]);
-        self.run("may_announce", build, &[]).await.map(drop)
-    }
-
-    /// Makes every running relay read the table afresh, at once if it is listening.
+    /// Has a listening relay take the notes about changed rows now, and not at its next poll.
     pub async fn announce_change(&mut self) -> Result<()> {
-        const ANNOUNCE: &str =
-            "UPDATE {schema}.control SET revision = revision + 1 RETURNING pg_notify($1::text, 'changed')";
-        let statement = self.statement("announce", Care::Fast, |sql| sql.render(ANNOUNCE, &[]));
-        self.session.query(&statement, &[self.settings.database.schema.as_str().into()]).await.map(drop)
+        let announce = Statement::plain("SELECT pg_notify($1::text, 'changed')");
+        self.session.query(&announce, &[self.settings.database.schema.as_str().into()]).await.map(drop)
     }
 }
 
-fn beat(rows: &[PgRow]) -> Result<Beat> {
-    let (mut replicas, mut epoch) = (Vec::new(), String::new());
+fn roster(rows: &[PgRow]) -> Result<Vec<Replica>> {
+    let mut replicas = Vec::new();
     for row in rows {
         let mut fields = Fields::of(row);
+        let (_server, since): (i64, _) = (fields.take()?, fields.take_micros()?);
         let replica = Replica {
             id: fields.take()?,
             name: fields.take()?,
@@ -78,10 +70,11 @@ fn beat(rows: &[PgRow]) -> Result<Beat> {
             ready: fields.take()?,
             slots: fields.take::<i64>()? as Slots,
             expires_in: fields.take_micros()?.unwrap_or_default(),
+            // A later release may say more than this one understands.
+            report: fields.take::<Option<&str>>()?.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default(),
         };
-        epoch = fields.take::<Option<String>>()?.unwrap_or(epoch);
-        replicas.push((fields.take_micros()?, replica));
+        replicas.push((since, replica));
     }
     replicas.sort_by_key(|(since, replica)| (*since, replica.id));
-    Ok(Beat { roster: replicas.into_iter().map(|(_, replica)| replica).collect(), epoch })
+    Ok(replicas.into_iter().map(|(_, replica)| replica).collect())
 }

@@ -1,19 +1,17 @@
-//! Counting, sweeping and pruning. They share one connection, apart from those that deliver, and
+//! Counting, sweeping, tidying and pruning. They share one connection, apart from those that deliver, and
 //! each rests in proportion to its work.
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use tokio::{
-    sync::{Mutex, Notify, mpsc, watch},
-    time::{Instant, sleep, timeout},
+    sync::{Mutex, mpsc, watch},
+    time::{Instant, sleep},
 };
 
-use super::driver::Event;
 use crate::{
     config::Settings,
-    message::RowId,
-    pipeline::{BEFORE_ALL, share::Slots},
+    outbox::{BEFORE_ALL, Event, Sweep, share::Slots},
     postgres::Store,
     telemetry::{Job, Telemetry},
 };
@@ -23,42 +21,34 @@ const ONE_SHOT_SURVEY_INTERVAL: Duration = Duration::from_millis(200);
 const EXACTLY_COUNTED_ROWS: usize = 5_000;
 const PRUNE_INTERVAL: Duration = Duration::from_secs(30);
 
-/// What the pipeline has taken on, and how far it has read.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Scope {
-    pub slots: Slots,
-    pub position: RowId,
-}
-
 pub struct Housekeeping {
     pub store: Mutex<Store>,
     pub settings: Arc<Settings>,
     pub telemetry: Arc<Telemetry>,
-    pub scope: watch::Receiver<Scope>,
-    pub sweep_now: Arc<Notify>,
+    pub slots: watch::Receiver<Slots>,
     pub events: mpsc::Sender<Event>,
     pub until_empty: bool,
 }
 
 impl Housekeeping {
-    pub async fn run(self) {
-        tokio::join!(self.keep_counting(), self.keep_sweeping(), self.keep_pruning());
+    pub async fn run(self, sweeps: mpsc::Receiver<Sweep>) {
+        tokio::join!(self.keep_counting(), self.keep_sweeping(sweeps), self.keep_tidying(), self.keep_pruning());
     }
 
     async fn keep_counting(&self) {
         loop {
-            if self.scope.borrow().slots == 0 && !self.until_empty {
+            if *self.slots.borrow() == 0 && !self.until_empty {
                 self.telemetry.surveyed(None);
                 self.telemetry.working(Job::Counting);
                 self.store.lock().await.session().disconnect();
-                if self.scope.clone().wait_for(|scope| scope.slots != 0).await.is_err() {
+                if self.slots.clone().wait_for(|&slots| slots != 0).await.is_err() {
                     return;
                 }
             }
             let (survey, took) = self.step(async |store| store.survey(EXACTLY_COUNTED_ROWS).await).await;
-            let survey = self.report(Job::Counting, survey);
+            let survey = self.telemetry.report(Job::Counting, survey);
             if let Some(survey) = &survey {
-                let _ = self.events.send(Event::Counted { pending: survey.counts.pending }).await;
+                let _ = self.events.send(Event::Counted(survey.sendable)).await;
             }
             self.telemetry.surveyed(survey);
             let interval = if self.until_empty { ONE_SHOT_SURVEY_INTERVAL } else { SURVEY_INTERVAL };
@@ -66,38 +56,35 @@ impl Housekeeping {
         }
     }
 
-    async fn keep_sweeping(&self) {
-        loop {
-            let is_urgent = timeout(self.settings.relay.sweep_interval, self.sweep_now.notified()).await.is_ok();
-            let swept = self.sweep(if is_urgent { 1 } else { 9 }).await;
-            self.report(Job::Sweeping, swept);
+    async fn keep_sweeping(&self, mut sweeps: mpsc::Receiver<Sweep>) {
+        while let Some(sweep) = sweeps.recv().await {
+            let hints = self.store.lock().await.sweep(sweep).await;
+            let _ = self.events.send(Event::Swept(self.telemetry.report(Job::Sweeping, hints))).await;
         }
     }
 
-    async fn sweep(&self, rest_factor: u32) -> Result<()> {
-        let Scope { slots, position } = *self.scope.borrow();
-        let mut next = (slots != 0).then_some(BEFORE_ALL);
-        while let Some(after) = next {
-            let (page, took) = self.step(async |store| store.sweep(after, position, slots).await).await;
-            let (last, timers) = page?;
-            let _ = self.events.send(Event::Swept(timers)).await;
-            next = last;
-            sleep(took * rest_factor).await;
+    async fn keep_tidying(&self) {
+        while self.slots.clone().wait_for(|slots| slots & 1 == 1).await.is_ok() {
+            self.telemetry.report(Job::Checking, self.tidy().await);
+            sleep(self.settings.relay.sweep_interval).await;
         }
-        let mut next = self.has_first_slot().then_some(BEFORE_ALL);
+    }
+
+    async fn tidy(&self) -> Result<()> {
+        let mut next = Some(BEFORE_ALL);
         while let Some(after) = next {
-            let (last, took) = self.step(async |store| store.forget_orphaned_failures(after).await).await;
+            let (last, took) = self.step(async |store| store.tidy_records(after).await).await;
             next = last?;
-            sleep(took * rest_factor).await;
+            sleep(took * 9).await;
         }
-        if self.has_first_slot() { self.store.lock().await.check_position().await } else { Ok(()) }
+        self.store.lock().await.check_position().await
     }
 
     async fn keep_pruning(&self) {
         let Some(keep) = self.settings.retention else { return };
-        while self.scope.clone().wait_for(|scope| scope.slots & 1 == 1).await.is_ok() {
+        while self.slots.clone().wait_for(|slots| slots & 1 == 1).await.is_ok() {
             let pruned = self.prune(keep).await;
-            let fruitless = self.report(Job::Pruning, pruned).unwrap_or_default();
+            let fruitless = self.telemetry.report(Job::Pruning, pruned).unwrap_or_default();
             // Old unpublished rows are walked over by every pass, so a pass that met many comes rarely.
             sleep(PRUNE_INTERVAL.min(keep.max(Duration::from_secs(1))).max(fruitless * 100)).await;
         }
@@ -119,20 +106,12 @@ impl Housekeeping {
 
     /// Its owner does the work that concerns the whole table.
     fn has_first_slot(&self) -> bool {
-        self.scope.borrow().slots & 1 == 1
+        *self.slots.borrow() & 1 == 1
     }
 
     async fn step<T>(&self, work: impl AsyncFnOnce(&mut Store) -> Result<T>) -> (Result<T>, Duration) {
         let mut store = self.store.lock().await;
         let started = Instant::now();
         (work(&mut store).await, started.elapsed())
-    }
-
-    fn report<T>(&self, job: Job, result: Result<T>) -> Option<T> {
-        match &result {
-            Ok(_) => drop(self.telemetry.working(job)),
-            Err(error) => self.telemetry.failing(job, error),
-        }
-        result.ok()
     }
 }

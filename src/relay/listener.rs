@@ -5,10 +5,11 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::sync::{Notify, mpsc, watch};
 
-use super::{driver::Event, lease::Intent, reconnect_pause};
+use super::reconnect_pause;
 use crate::{
     config::Settings,
-    postgres::{Notice, listen},
+    outbox::{Event, share::Slots},
+    postgres::{Address, Notice, Wakeups, listen},
     telemetry::{Job, Telemetry},
 };
 
@@ -17,10 +18,10 @@ const POOLER_RECHECK: Duration = Duration::from_secs(3600);
 pub struct Listener {
     pub settings: Arc<Settings>,
     pub telemetry: Arc<Telemetry>,
-    pub intents: watch::Receiver<Intent>,
+    pub address: Address,
+    pub slots: watch::Receiver<Slots>,
     pub events: mpsc::Sender<Event>,
     pub inserted: Arc<Notify>,
-    pub rows_changed: Arc<Notify>,
 }
 
 impl Listener {
@@ -41,19 +42,24 @@ impl Listener {
 
     /// Returns how long to pause, or `None` once the relay has stopped.
     async fn attempt(&mut self, failures: &mut u32) -> Option<Duration> {
-        self.intents.wait_for(|intent| intent.in_use != 0).await.ok()?;
+        self.slots.wait_for(|&slots| slots != 0).await.ok()?;
         let report = |notice| match notice {
             Notice::Inserted => self.inserted.notify_one(),
-            Notice::Changed => self.rows_changed.notify_one(),
+            Notice::Changed => drop(self.events.try_send(Event::Changed)),
             Notice::State(wakeups) => {
                 *failures = 0;
                 self.telemetry.working(Job::Listening);
-                let _ = self.events.try_send(Event::Wakeups(Some(wakeups)));
+                let explanation = wakeups.explanation();
+                let is_news = self.telemetry.board().wakeups.replace(explanation) != Some(explanation);
+                if is_news && self.telemetry.should_log(explanation) {
+                    tracing::info!("{explanation}");
+                }
+                let _ = self.events.try_send(Event::WakeupsWork(wakeups == Wakeups::Working));
             }
         };
         let ended = tokio::select! {
-            ended = listen(&self.settings, report) => Some(ended),
-            _ = self.intents.wait_for(|intent| intent.in_use == 0) => None,
+            ended = listen(&self.settings, &self.address, report) => Some(ended),
+            _ = self.slots.wait_for(|&slots| slots == 0) => None,
         };
         let pause = match ended {
             Some(Ok(())) => return Some(POOLER_RECHECK),
@@ -67,7 +73,8 @@ impl Listener {
                 Duration::ZERO
             }
         };
-        self.events.send(Event::Wakeups(None)).await.ok()?;
+        self.telemetry.board().wakeups = None;
+        self.events.send(Event::WakeupsWork(false)).await.ok()?;
         Some(pause)
     }
 }

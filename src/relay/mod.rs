@@ -1,8 +1,8 @@
-//! Drives the pipeline: one loop owns it and the broker link, and tasks do the database's work.
+//! Drives the outbox: one loop owns it and the broker link, and tasks do the database's work.
 
+mod broker;
 mod driver;
 mod housekeeping;
-mod lease;
 mod listener;
 mod workers;
 
@@ -14,19 +14,16 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use self::driver::Driver;
+use self::{broker::Broker, driver::Driver, workers::Workers};
 use crate::{
     config::{Settings, SettingsError},
-    message::{MILLISECOND, Micros, SECOND},
-    pipeline::Backoff,
+    message::{Micros, duration, micros},
+    outbox::{Ending, ONE_SHOT_PATIENCE, Outbox, Policy, RECONNECT},
     postgres::{SchemaError, Store},
-    telemetry::{Job, Telemetry},
+    telemetry::{Job, Pulse, Telemetry, traces::Traces},
 };
 
 const TICK: Duration = Duration::from_secs(1);
-const RECONNECT: Backoff = Backoff { initial: 50 * MILLISECOND, max: 2 * SECOND };
-/// How long `--until-empty` waits for a server. The daemon waits for ever.
-const ONE_SHOT_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
 pub struct Options {
@@ -34,50 +31,81 @@ pub struct Options {
     pub wait_for_schema: bool,
 }
 
-pub enum Ending {
-    Signalled,
-    Emptied,
-}
-
+/// Returns whether it ended because nothing was left to send.
 pub async fn run(
     settings: Arc<Settings>,
     options: Options,
     telemetry: Arc<Telemetry>,
     mut signals: Signals,
-) -> Result<Ending> {
-    let started = Instant::now();
-    let mut failures = 0;
+) -> Result<bool> {
+    let clock = Clock(Instant::now());
     // The broker is dialled meanwhile, so that its state is reported even with the database down.
-    let mut broker = workers::Dialler::start(settings.clone(), telemetry.clone());
-    // Shows that the process is alive until the main loop does.
-    let mut ticking = Box::pin(async {
-        loop {
-            telemetry.tick(started.elapsed(), 0, None);
-            sleep(TICK).await;
+    let broker = Broker::dial(settings.clone(), telemetry.clone());
+    let store = tokio::select! {
+        store = open_store(&settings, options, &telemetry) => store?,
+        () = show_life(clock, &telemetry) => unreachable!("it never ends"),
+        () = signals.next() => return Ok(false),
+        () = sleep_until(clock.instant(ONE_SHOT_PATIENCE)), if options.until_empty => bail!(current_errors(&telemetry)),
+    };
+    let policy = Policy::new(&settings, options.until_empty, store.shape().keys_are_indexed());
+    let driver = Driver {
+        outbox: Outbox::new(policy, fastrand::u64(..)),
+        traces: settings.tracing.as_ref().map(|tracing| Traces::start(tracing, telemetry.clone())).transpose()?,
+        workers: Workers::start(store, settings, telemetry.clone(), options.until_empty)?,
+        telemetry: telemetry.clone(),
+        broker,
+        clock,
+    };
+    match driver.run(&mut signals).await? {
+        Ending::Unsettled => {
+            bail!("stopped before every publish was confirmed and marked; those rows will be sent again")
         }
-    });
-    let store = loop {
-        let attempt = async {
-            sleep(reconnect_pause(failures)).await;
-            Store::open(settings.clone()).await
+        Ending::GaveUp => bail!(current_errors(&telemetry)),
+        ending => {
+            tracing::info!(published = telemetry.metrics.published.get(), "stopped");
+            Ok(ending == Ending::Emptied)
+        }
+    }
+}
+
+async fn open_store(settings: &Arc<Settings>, options: Options, telemetry: &Telemetry) -> Result<Store> {
+    let mut failures = 0;
+    loop {
+        sleep(reconnect_pause(failures)).await;
+        let opening = async {
+            let mut store = Store::open(settings.clone()).await?;
+            store.check_position().await.map(|()| store)
         };
-        let opened = tokio::select! {
-            opened = attempt => opened,
-            _ = &mut ticking => unreachable!("it never ends"),
-            () = signals.next() => return Ok(Ending::Signalled),
-            () = sleep_until(started + ONE_SHOT_PATIENCE), if options.until_empty => bail!(current_errors(&telemetry)),
-        };
-        match opened {
-            Ok(store) => break store,
-            Err(error) if !options.wait_for_schema && (error.is::<SchemaError>() || error.is::<SettingsError>()) => {
-                return Err(error);
+        match opening.await {
+            Err(error) if options.wait_for_schema || !(error.is::<SchemaError>() || error.is::<SettingsError>()) => {
+                telemetry.failing(Job::Database, &error);
             }
-            Err(error) => telemetry.failing(Job::Database, &error),
+            opened => return opened,
         }
         failures += 1;
-    };
-    drop(ticking);
-    Driver::start(settings, options, telemetry, store, started)?.run(&mut signals, &mut broker).await
+    }
+}
+
+/// Until the main loop does.
+async fn show_life(clock: Clock, telemetry: &Telemetry) {
+    loop {
+        telemetry.tick(Pulse { uptime: duration(clock.now()), ..Pulse::default() });
+        sleep(TICK).await;
+    }
+}
+
+/// Counts from the start of the process.
+#[derive(Clone, Copy)]
+struct Clock(Instant);
+
+impl Clock {
+    fn now(self) -> Micros {
+        micros(self.0.elapsed())
+    }
+
+    fn instant(self, at: Micros) -> Instant {
+        self.0 + duration(at)
+    }
 }
 
 pub struct Signals([Signal; 2]);
@@ -103,13 +131,5 @@ fn reconnect_pause(failures: u32) -> Duration {
 
 fn current_errors(telemetry: &Telemetry) -> String {
     let errors: Vec<_> = telemetry.board().errors.values().cloned().collect();
-    format!("gave up after {ONE_SHOT_PATIENCE:?}: {}", errors.join("; "))
-}
-
-fn micros(duration: Duration) -> Micros {
-    duration.as_micros() as Micros
-}
-
-fn duration(micros: Micros) -> Duration {
-    Duration::from_micros(micros.max(0) as u64)
+    format!("gave up after {:?}: {}", duration(ONE_SHOT_PATIENCE), errors.join("; "))
 }

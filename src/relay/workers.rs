@@ -1,134 +1,166 @@
-//! The tasks that wait on a server for the main loop, retrying and reporting as they go.
+//! The tasks that wait on the database for the main loop. Each has a connection of its own, makes one
+//! attempt at each request, and reports how it went.
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::anyhow;
+use anyhow::{Result, bail};
 use tokio::{
-    sync::mpsc,
-    task::JoinHandle,
-    time::{sleep, timeout},
+    sync::{Mutex, Notify, mpsc, watch},
+    task::JoinSet,
+    time::timeout,
 };
 
-use super::{driver::Event, reconnect_pause};
+use super::{housekeeping::Housekeeping, listener::Listener};
 use crate::{
-    amqp::Link,
     config::Settings,
-    message::RowId,
-    pipeline::{Read, Write},
+    outbox::{
+        Call, Event, Read, Sweep, Write,
+        share::{Report, Slots},
+    },
     postgres::Store,
-    telemetry::{Job, Telemetry},
+    telemetry::{Job, ReplicaReport, Telemetry},
 };
 
 /// A replica that stands by gives its spare connections back.
 const IDLE_CONNECTION: Duration = Duration::from_secs(60);
+/// Short enough to try a fresh connection before the lease ends.
+const CALL_DEADLINE: Duration = Duration::from_millis(1500);
 
-pub async fn reader(
-    mut store: Store,
-    mut reads: mpsc::Receiver<Read>,
-    events: mpsc::Sender<Event>,
-    telemetry: Arc<Telemetry>,
-) {
-    let mut failures = 0;
-    while let Some(read) = next(&mut reads, &mut store).await {
-        let reply = store.read(&read).await;
-        if let Err(error) = &reply {
-            telemetry.failing(Job::Reading, error);
-            sleep(reconnect_pause(failures)).await;
-            failures += 1;
-        } else if std::mem::take(&mut failures) > 0 {
-            telemetry.working(Job::Reading);
-        }
-        let _ = events.send(Event::Read(reply.ok())).await;
-    }
+pub struct Workers {
+    reads: mpsc::Sender<Read>,
+    sweeps: mpsc::Sender<Sweep>,
+    writes: mpsc::Sender<Write>,
+    calls: mpsc::Sender<(Call, Report)>,
+    slots: watch::Sender<Slots>,
+    events: mpsc::Receiver<Event>,
+    inserted: Arc<Notify>,
+    tasks: JoinSet<()>,
 }
 
-/// A write is retried until it succeeds: its rows are at the broker, and must not be sent again.
-pub async fn writer(
-    mut store: Store,
-    mut writes: mpsc::Receiver<Write>,
-    events: mpsc::Sender<Event>,
-    telemetry: Arc<Telemetry>,
-) {
-    let mut stuck: Vec<RowId> = Vec::new();
-    while let Some(write) = next(&mut writes, &mut store).await {
-        let mut failures = 0;
-        let unmarked = loop {
-            match store.write(&write).await {
-                Ok(unmarked) => break unmarked,
-                Err(error) => telemetry.failing(Job::Marking, &error),
-            }
-            let _ = events.send(Event::WriteFailing).await;
-            sleep(reconnect_pause(failures)).await;
-            failures += 1;
+impl Workers {
+    pub fn start(
+        mut store: Store,
+        settings: Arc<Settings>,
+        telemetry: Arc<Telemetry>,
+        until_empty: bool,
+    ) -> Result<Self> {
+        let (sender, events) = mpsc::channel(16);
+        let (slots, inserted, mut tasks) = (watch::Sender::new(0), Arc::new(Notify::new()), JoinSet::new());
+        let (sweeps, sweep_queue) = mpsc::channel(1);
+        let housekeeping = Housekeeping {
+            store: Mutex::new(store.another()),
+            settings: settings.clone(),
+            telemetry: telemetry.clone(),
+            slots: slots.subscribe(),
+            events: sender.clone(),
+            until_empty,
         };
-        stuck.retain(|id| write.marks.binary_search_by_key(id, |mark| mark.id).is_err());
-        if let Some(id) = unmarked.ids.first().filter(|_| stuck.is_empty()) {
-            let cause =
-                unmarked.error.unwrap_or_else(|| anyhow!("another session has it locked, or the mark has no effect"));
-            telemetry.failing(Job::Marking, &cause.context(format!("row {id} is confirmed but cannot be marked")));
+        tasks.spawn_local(housekeeping.run(sweep_queue));
+        let address = store.session().address().clone();
+        let (events_out, slots_in) = (sender.clone(), slots.subscribe());
+        Listener {
+            settings,
+            address,
+            telemetry: telemetry.clone(),
+            slots: slots_in,
+            events: events_out,
+            inserted: inserted.clone(),
         }
-        stuck.extend(&unmarked.ids);
-        if stuck.is_empty() {
-            telemetry.working(Job::Marking);
+        .spawn()?;
+
+        let (reader, writer) = (store.another(), store.another());
+        store.session().set_deadline(CALL_DEADLINE);
+        Ok(Self {
+            reads: serve(&mut tasks, reader, &sender, &telemetry, read),
+            writes: serve(&mut tasks, writer, &sender, &telemetry, write),
+            calls: serve(&mut tasks, store, &sender, &telemetry, call),
+            sweeps,
+            slots,
+            events,
+            inserted,
+            tasks,
+        })
+    }
+
+    // The outbox asks for one of each kind at a time, so there is always room.
+
+    pub fn read(&self, read: Read) {
+        let _ = self.reads.try_send(read);
+    }
+
+    pub fn sweep(&self, sweep: Sweep) {
+        let _ = self.sweeps.try_send(sweep);
+    }
+
+    pub fn write(&self, write: Write) {
+        let _ = self.writes.try_send(write);
+    }
+
+    pub fn call(&self, call: Call, report: Report) {
+        let _ = self.calls.try_send((call, report));
+    }
+
+    pub fn serve(&self, slots: Slots) {
+        self.slots.send_replace(slots);
+    }
+
+    pub async fn next_event(&mut self) -> Result<Event> {
+        tokio::select! {
+            Some(event) = self.events.recv() => Ok(event),
+            () = self.inserted.notified() => Ok(Event::Inserted),
+            Some(ended) = self.tasks.join_next() => bail!("a task ended early: {ended:?}"),
         }
-        let _ = events.send(Event::Written { write, unmarked: unmarked.ids }).await;
     }
 }
 
-async fn next<T>(requests: &mut mpsc::Receiver<T>, store: &mut Store) -> Option<T> {
-    if let Ok(request) = timeout(IDLE_CONNECTION, requests.recv()).await {
-        return request;
-    }
-    store.session().disconnect();
-    requests.recv().await
-}
-
-/// Opens links to the broker, taking its nodes in turn.
-pub struct Dialler {
-    settings: Arc<Settings>,
-    telemetry: Arc<Telemetry>,
-    dialling: JoinHandle<(Link, usize)>,
-    next_node: usize,
-}
-
-impl Dialler {
-    pub fn start(settings: Arc<Settings>, telemetry: Arc<Telemetry>) -> Self {
-        let dialling = tokio::task::spawn_local(dial(settings.clone(), telemetry.clone(), 0, 0));
-        Self { settings, telemetry, dialling, next_node: 0 }
-    }
-
-    /// Call `redial` before calling this again.
-    pub async fn link(&mut self) -> Link {
-        let (link, node) = (&mut self.dialling).await.expect("dialling does not panic");
-        self.next_node = node + 1;
-        link
-    }
-
-    pub fn redial(&mut self) {
-        self.dialling =
-            tokio::task::spawn_local(dial(self.settings.clone(), self.telemetry.clone(), self.next_node, 1));
-    }
-}
-
-async fn dial(settings: Arc<Settings>, telemetry: Arc<Telemetry>, mut node: usize, mut failures: u32) -> (Link, usize) {
-    loop {
-        sleep(reconnect_pause(failures)).await;
-        match Link::open(settings.broker.clone(), settings.relay.name.clone(), node).await {
-            Ok((link, refusals)) => {
-                for error in refusals.iter().filter(|refusal| telemetry.should_log(refusal)) {
-                    tracing::error!(error, "the broker refused a declaration from [topology]");
-                }
-                if telemetry.should_log("connected to the broker") {
-                    tracing::info!(address = link.address(), "connected to the broker");
-                }
-                telemetry.board().broker_address = Some(link.address().to_owned());
-                telemetry.metrics.connections.inc();
-                telemetry.working(Job::Broker);
-                return (link, node);
+fn serve<Request: 'static>(
+    tasks: &mut JoinSet<()>,
+    mut store: Store,
+    events: &mpsc::Sender<Event>,
+    telemetry: &Arc<Telemetry>,
+    answer: impl AsyncFn(&mut Store, &Telemetry, Request) -> Event + 'static,
+) -> mpsc::Sender<Request> {
+    let ((sender, mut requests), events, telemetry) = (mpsc::channel(1), events.clone(), telemetry.clone());
+    tasks.spawn_local(async move {
+        loop {
+            match timeout(IDLE_CONNECTION, requests.recv()).await {
+                Ok(Some(request)) => drop(events.send(answer(&mut store, &telemetry, request).await).await),
+                Ok(None) => return,
+                Err(_) => store.session().disconnect(),
             }
-            Err(error) => telemetry.failing(Job::Broker, &error),
         }
-        node += 1;
-        failures += 1;
+    });
+    sender
+}
+
+async fn read(store: &mut Store, telemetry: &Telemetry, read: Read) -> Event {
+    let reply = store.read(&read).await;
+    // The smaller reads can work while rows cannot be read.
+    let is_telling = reply.is_err() || matches!(read, Read::Rows { .. });
+    Event::Read(if is_telling { telemetry.report(Job::Reading, reply) } else { reply.ok() })
+}
+
+async fn write(store: &mut Store, telemetry: &Telemetry, write: Write) -> Event {
+    let written = telemetry.report(Job::Marking, store.write(&write).await);
+    for (id, _, error) in written.iter().flat_map(|written| &written.refused) {
+        telemetry.mark_refused(*id, error);
     }
+    Event::Written(written)
+}
+
+async fn call(store: &mut Store, telemetry: &Telemetry, (call, report): (Call, Report)) -> Event {
+    let (id, is_ready, wanted) = match call {
+        Call::Renew { id, is_ready, wanted } => (id, is_ready, wanted),
+        // If this fails the lease runs out instead.
+        Call::Leave { id } => return Event::Renewed(store.leave(id).await.ok().and(None)),
+    };
+    let was_down = telemetry.board().errors.contains_key(&Job::Database);
+    let renewal = telemetry.report(Job::Database, store.renew(id, is_ready, wanted, &report).await);
+    if let Some(renewal) = &renewal {
+        telemetry.board().replicas = ReplicaReport::of_all(&renewal.roster);
+        if was_down && telemetry.should_log("connected to the database") {
+            tracing::info!("connected to the database");
+        }
+    }
+    Event::Renewed(renewal)
 }

@@ -27,9 +27,13 @@ pub struct Metrics {
     pub broker_blocked: IntGauge,
     pub database_up: IntGauge,
     pub partitions_owned: IntGauge,
+    pub destinations_shut: IntGaugeVec,
+    pub dropped_log_lines: IntCounter,
 }
 
 impl Metrics {
+    pub const SHUT_REASONS: [Reason; 3] = [Reason::Nacked, Reason::Rejected, Reason::Timeout];
+
     pub fn new(max_unconfirmed: usize) -> Self {
         let registry = Registry::new();
         #[cfg(target_os = "linux")]
@@ -43,6 +47,7 @@ impl Metrics {
         };
         let failures = Opts::new("outbox_publish_failures_total", "Publishes that failed, by reason");
         let messages = Opts::new("outbox_messages", "Rows in the table by state; estimates when it is large");
+        let shut = Opts::new("outbox_destinations_shut", "Destinations that take no rows for now, by reason");
         let oldest =
             Gauge::new("outbox_oldest_pending_age_seconds", "How long the oldest pending or retrying row has been due");
         let metrics = Self {
@@ -60,6 +65,8 @@ impl Metrics {
             broker_blocked: gauge("outbox_broker_blocked", "1 while a broker alarm blocks publishing"),
             database_up: gauge("outbox_database_up", "1 while leasing, reading and marking work"),
             partitions_owned: gauge("outbox_partitions_owned", "Partitions that this replica publishes"),
+            destinations_shut: register(&registry, IntGaugeVec::new(shut, &["reason"])),
+            dropped_log_lines: counter("outbox_log_lines_dropped_total", "Log lines that nobody read in time"),
             registry,
         };
         metrics.unconfirmed_limit.set(max_unconfirmed as i64);

@@ -15,12 +15,14 @@ use serde::Serialize;
 
 pub use self::{metrics::Metrics, throttle::Throttle};
 use crate::{
-    message::Reason,
-    pipeline::share::{self, Replica},
+    message::{Failure, Reason, Row, RowId, Shut, clipped},
+    outbox::share::{self, Replica},
     postgres::Survey,
 };
 
 const HISTORY_SAMPLES: usize = 300;
+const STANDSTILL_SAMPLES: usize = 5;
+const SHOWN_DESTINATIONS: usize = 20;
 const LIVENESS_LIMIT: Duration = Duration::from_secs(30);
 
 /// A job of the relay that can be failing.
@@ -34,6 +36,7 @@ pub enum Job {
     Listening,
     Counting,
     Sweeping,
+    Checking,
     Pruning,
     Tracing,
 }
@@ -51,6 +54,9 @@ pub struct Sample {
 pub struct ReplicaReport {
     pub name: String,
     pub has_broker: bool,
+    pub is_blocked: bool,
+    /// Why it cannot publish.
+    pub problem: Option<String>,
     pub partitions: Vec<u32>,
 }
 
@@ -58,11 +64,22 @@ impl ReplicaReport {
     pub fn of_all(roster: &[Replica]) -> Vec<Self> {
         let report = |replica: &Replica| Self {
             name: replica.name.clone(),
-            has_broker: replica.ready,
+            has_broker: replica.report.has_broker.unwrap_or(replica.ready),
+            is_blocked: replica.report.is_blocked,
+            problem: replica.report.problem.clone(),
             partitions: share::partitions_of(roster, replica.slots),
         };
         roster.iter().map(report).collect()
     }
+}
+
+/// What the main loop tells once a second.
+#[derive(Default)]
+pub struct Pulse<'a> {
+    pub uptime: Duration,
+    pub peak_unconfirmed: usize,
+    pub oldest_in_memory: Option<Duration>,
+    pub shut: Vec<&'a Shut>,
 }
 
 pub struct Board {
@@ -74,9 +91,25 @@ pub struct Board {
     pub replicas: Vec<ReplicaReport>,
     /// Only a replica that has partitions counts the rows.
     pub survey: Option<Survey>,
+    pub shut: Vec<Shut>,
     pub history: VecDeque<Sample>,
     last_tick: Instant,
     throttle: Throttle,
+}
+
+impl Board {
+    /// Why this replica cannot publish, if it is still able to say so in the database.
+    pub fn problem(&self) -> Option<String> {
+        let jobs = [(Job::Broker, ""), (Job::Reading, "cannot read rows: "), (Job::Marking, "cannot mark rows: ")];
+        let error = jobs.into_iter().find_map(|(job, what)| Some(format!("{what}{}", self.errors.get(&job)?)));
+        error.or_else(|| Some(format!("the broker is blocking publishers: {}", self.blocked_reason.as_ref()?)))
+    }
+
+    /// Whether some destination is shut, and no other has taken a row for a while.
+    fn is_at_a_standstill(&self) -> bool {
+        let mut recent = self.history.iter().rev().take(STANDSTILL_SAMPLES).map(|sample| sample.published_total);
+        !self.shut.is_empty() && recent.next() == recent.next_back()
+    }
 }
 
 pub struct Telemetry {
@@ -93,6 +126,7 @@ impl Telemetry {
             wakeups: None,
             replicas: Vec::new(),
             survey: None,
+            shut: Vec::new(),
             history: VecDeque::new(),
             last_tick: Instant::now(),
             throttle: Throttle::default(),
@@ -117,12 +151,25 @@ impl Telemetry {
         self.update_link_gauges(&board);
     }
 
-    /// Returns whether the job had been failing.
-    pub fn working(&self, job: Job) -> bool {
+    pub fn working(&self, job: Job) {
         let mut board = self.board();
-        let was_failing = board.errors.remove(&job).is_some();
-        self.update_link_gauges(&board);
-        was_failing
+        if board.errors.remove(&job).is_some() {
+            self.update_link_gauges(&board);
+        }
+    }
+
+    pub fn report<T>(&self, job: Job, result: anyhow::Result<T>) -> Option<T> {
+        result.inspect(|_| self.working(job)).inspect_err(|error| self.failing(job, error)).ok()
+    }
+
+    /// The broker's reason for blocking publishers, or `None`.
+    pub fn blocked(&self, reason: Option<String>) {
+        self.metrics.broker_blocked.set(reason.is_some().into());
+        match (std::mem::replace(&mut self.board().blocked_reason, reason.clone()), reason) {
+            (None, Some(reason)) => tracing::warn!(reason, "the broker is blocking publishers"),
+            (Some(_), None) => tracing::info!("the broker no longer blocks this connection"),
+            _ => {}
+        }
     }
 
     /// Whether to log something that may happen again and again.
@@ -130,13 +177,20 @@ impl Telemetry {
         self.board().throttle.admits(event)
     }
 
-    pub fn row_failed(&self, row: &crate::message::Row, reason: Reason, error: &str, is_dead: bool) {
+    pub fn row_failed(&self, row: &Row, Failure { reason, error }: &Failure, is_dead: bool) {
         self.metrics.failures.with_label_values(&[reason.name()]).inc();
         let state = if is_dead { "dead" } else { "retrying" };
         if self.should_log(&format!("a row is {state}: {reason}")) {
             let [exchange, routing_key] =
-                [&row.message.exchange, &row.message.routing_key].map(|text| crate::message::clipped(text, 255));
-            tracing::warn!(id = row.id, state, %reason, exchange, routing_key, error, "a row failed; see `outbox-relay failed list`");
+                [&row.message.exchange, &row.message.routing_key].map(|text| clipped(text, 255));
+            tracing::warn!(id = row.ticket.id, state, %reason, exchange, routing_key, error, "a row failed; see `outbox-relay failed list`");
+        }
+    }
+
+    pub fn mark_refused(&self, id: RowId, error: &str) {
+        self.metrics.failures.with_label_values(&[Reason::Unmarked.name()]).inc();
+        if self.should_log("a row cannot be marked") {
+            tracing::warn!(error, "row {id} is confirmed but cannot be marked; only the mark is tried again");
         }
     }
 
@@ -153,8 +207,14 @@ impl Telemetry {
     }
 
     /// Called once a second by the main loop, which shows that it is alive.
-    pub fn tick(&self, uptime: Duration, peak_unconfirmed: usize, oldest_in_memory: Option<Duration>) {
+    pub fn tick(&self, Pulse { uptime, peak_unconfirmed, oldest_in_memory, shut }: Pulse<'_>) {
+        for reason in Metrics::SHUT_REASONS {
+            let count = shut.iter().filter(|shut| shut.reason == reason).count();
+            self.metrics.destinations_shut.with_label_values(&[reason.name()]).set(count as i64);
+        }
+        self.metrics.dropped_log_lines.inc_by(logs::dropped_lines() as u64 - self.metrics.dropped_log_lines.get());
         let mut board = self.board();
+        board.shut = shut.into_iter().take(SHOWN_DESTINATIONS).cloned().collect();
         let survey = board.survey.as_ref();
         let surveyed_age = survey.and_then(|survey| survey.oldest_age_seconds).unwrap_or(0.0);
         let sample = Sample {
@@ -179,7 +239,8 @@ impl Telemetry {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.metrics.broker_up.get() == 1 && self.metrics.database_up.get() == 1
+        let board = self.board();
+        !(board.errors.contains_key(&Job::Database) || board.problem().is_some() || board.is_at_a_standstill())
     }
 
     fn update_link_gauges(&self, board: &Board) {

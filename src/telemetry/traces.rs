@@ -61,7 +61,7 @@ impl Traces {
                     Ok(())
                 };
                 match export.await.context("cannot send spans to tracing.otlp_endpoint") {
-                    Ok(()) => drop(telemetry.working(Job::Tracing)),
+                    Ok(()) => telemetry.working(Job::Tracing),
                     Err(error) => telemetry.failing(Job::Tracing, &error),
                 }
                 if batch.len() < BATCH_SPANS {

@@ -13,7 +13,7 @@ fn most_copies(received: &[i64]) -> usize {
 }
 
 #[tokio::test]
-async fn a_missing_internal_or_forbidden_exchange_is_charged_to_its_row_alone() {
+async fn a_missing_or_internal_exchange_is_charged_to_its_row_alone_and_a_forbidden_one_to_none() {
     let mut world = World::new().await;
     world.exchange("internal", true, &[]).await;
     world.exchange("forbidden", false, &[]).await;
@@ -23,7 +23,8 @@ async fn a_missing_internal_or_forbidden_exchange_is_charged_to_its_row_alone() 
     let account = world.write_only_account("^(events|missing|internal)$", "secret").await;
     let _relay = world.retry_quickly().set("AMQP_URL", account).relay();
     world.unpublished_becomes(3).await;
-    world.number_becomes("SELECT count(*) FROM outbox.failures WHERE attempts > 1", 3).await;
+    world.number_becomes("SELECT count(*) FROM outbox.failures WHERE attempts > 5", 2).await;
+    assert_eq!(world.number("SELECT attempts FROM outbox.failures WHERE exchange = 'forbidden'").await, 0);
     let errors = world.texts(ERRORS).await;
     for (error, cause) in errors.iter().zip(["no exchange 'missing'", "internal exchange", "'forbidden'"]) {
         assert!(error.starts_with("retrying rejected") && error.contains(cause), "{error}");

@@ -121,10 +121,7 @@ async fn a_commit_wakes_the_relay_without_a_poll() {
     let mut world = World::new().await;
     let relay = world.set("relay.poll_interval", "1h").set("relay.sweep_interval", "1h").relay();
     relay.logs("commits wake the relay").await;
-    // Polls follow any activity at doubling intervals, so the next one is then over a second away.
-    let quiet = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()
-                 AND query LIKE '%9223372036854775807%' AND state_change < now() - interval '2.5 s'";
-    world.number_becomes(quiet, 1).await;
+    relay.polls_die_down().await;
     world.insert("ok", "", 1).await;
     relay.metric_becomes("outbox_delivery_lag_seconds_count", 1.0).await;
     assert_eq!(relay.metric("outbox_delivery_lag_seconds_bucket{le=\"1\"}").await, 1.0);

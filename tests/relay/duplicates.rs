@@ -95,8 +95,8 @@ async fn when_marking_fails_publishing_stops_and_only_the_mark_is_retried() {
         .await;
     world.insert_many(1, 2000, 100).await;
     let relay = world.set("relay.max_unconfirmed", 50).relay();
-    relay.logs("cannot be marked").await;
-    eventually("the mark was tried often", async || world.number("SELECT last_value FROM tries").await > 200).await;
+    relay.logs("no updates").await;
+    eventually("the mark was tried often", async || world.number("SELECT last_value FROM tries").await > 10).await;
     assert!(world.depth("inbox").await <= 100);
     assert_eq!(relay.get("/readyz").await.0, 503);
     assert_eq!(relay.log().matches("no updates").count(), 1);

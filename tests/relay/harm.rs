@@ -156,7 +156,8 @@ async fn the_documented_grants_are_enough_for_each_role() {
     relay.metric_becomes("outbox_pruned_total", 1.0).await;
     assert!(world.command(&["doctor"]).await.stdout.contains("enough to relay"));
 
-    world.command(&["replay", "--all"]).await.failed_with(1, "grants");
+    world.command(&["failed", "discard", "3", "--yes"]).await.failed_with(1, "grants");
+    assert_eq!(world.states().await, ["retrying", "retrying"]);
     world.set("DATABASE_URL", operator_url);
     for command in ["status", "failed retry 2 --set-routing-key ok", "failed discard 3 --yes", "replay --all"] {
         world.command(&command.split(' ').collect::<Vec<_>>()).await.succeeded();

@@ -129,6 +129,20 @@ impl Process {
         self
     }
 
+    /// Polls follow any activity at doubling intervals. After this, the next is over a second away.
+    pub async fn polls_die_down(&self) {
+        let uptime = async || {
+            let status: serde_json::Value = serde_json::from_str(&self.get("/status.json").await.1).unwrap();
+            status["history"]
+                .as_array()
+                .unwrap()
+                .last()
+                .map_or(0.0, |sample| sample["uptime_seconds"].as_f64().unwrap())
+        };
+        let since = uptime().await;
+        eventually("it has been idle for five seconds", async || uptime().await > since + 5.5).await;
+    }
+
     /// A figure from /proc/PID/status, such as `Threads` or `VmHWM`.
     pub fn status(&self, name: &str) -> f64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();

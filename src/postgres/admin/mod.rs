@@ -1,0 +1,8 @@
+//! What the commands and the housekeeping do to the table. None of it is on a row's way to the broker.
+
+pub mod checks;
+pub mod failed;
+pub mod migrate;
+pub mod replay;
+pub mod survey;
+mod upkeep;

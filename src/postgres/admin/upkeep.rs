@@ -1,0 +1,34 @@
+//! Slow walks over the table, a small page at a time. Each step returns the id to go on after, or
+//! `None` at the end.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::{
+    message::RowId,
+    postgres::{Store, connection::Fields, mapping::Sql},
+};
+
+const DELETE_ROWS: usize = 2000;
+
+impl Store {
+    pub async fn tidy_records(&mut self, after: RowId) -> Result<Option<RowId>> {
+        let build = |sql: &Sql<'_>| sql.render(include_str!("sql/tidy_records.sql"), &[]);
+        Fields::of_first(&self.run("tidy_records", build, &[after.into(), DELETE_ROWS.into()]).await?)?.take()
+    }
+
+    /// Deletes published rows older than `keep`, and also returns how many.
+    pub async fn prune(&mut self, after: RowId, keep: Duration) -> Result<(Option<RowId>, u64)> {
+        let build = |sql: &Sql<'_>| {
+            // An expression that can raise an error would let one row stop the walk for good.
+            let is_column =
+                sql.shape.table.column("created_at").is_some_and(|created| sql.shape.column(created).is_some());
+            let created_at = if is_column { sql.hole("created_at") } else { "NULL" };
+            sql.render(include_str!("sql/prune.sql"), &[("created_at", created_at)])
+        };
+        let rows = self.run("prune", build, &[after.into(), DELETE_ROWS.into(), keep.as_secs_f64().into()]).await?;
+        let mut fields = Fields::of_first(&rows)?;
+        Ok((fields.take()?, fields.take::<i64>()? as u64))
+    }
+}

@@ -1,0 +1,14 @@
+//! What the table looks like, whether the settings fit it, and the SQL that follows from both.
+
+mod adopt;
+mod fit;
+mod identity;
+mod position;
+mod shape;
+mod sql;
+
+pub use self::{
+    adopt::{Step, apply_step, missing_steps, until_locks_are_free},
+    shape::{Column, Shape, read_columns},
+    sql::{Care, Sql},
+};

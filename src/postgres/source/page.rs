@@ -1,0 +1,185 @@
+//! Reads rows with their messages.
+
+use anyhow::{Context, Result, bail, ensure};
+use sqlx::postgres::PgRow;
+
+use crate::{
+    message::{Message, Row, RowId, Server, Ticket},
+    outbox::{BEFORE_ALL, Choice, Found, Page, Snapshot, Standing, share::Slots},
+    postgres::{
+        Store,
+        connection::{Fields, Literal, NOT_PRIMARY},
+        mapping::{Care, Sql},
+        store::Builder,
+    },
+};
+
+const LARGE_PAGE_BYTES: usize = 1 << 20;
+
+impl Store {
+    pub async fn page(&mut self, choice: &Choice, slots: Slots, max_bytes: usize) -> Result<Page> {
+        let (name, build, arguments) = statement_for(choice);
+        let arguments: Vec<Literal> = [(slots as i64).into()].into_iter().chain(arguments).collect();
+        // EXECUTE gathers its whole result first, on disk once that is above work_mem.
+        let settings = format!("SET LOCAL work_mem = '32MB'; SET LOCAL outbox_relay.room = {max_bytes};");
+        let mut rows = self.run_with(&settings, name, build, &arguments).await?.into_iter();
+        let heading = rows.next().context("the page has no heading")?;
+        let mut page = heading_of(&heading).inspect_err(|_| self.session.disconnect())?;
+        for row in rows {
+            let (mut found, missing_bytes) = self.found(&row, page.server)?;
+            if let (Standing::Due(row), Some(bytes)) = (&mut found.standing, missing_bytes) {
+                row.message.body = self.large_body(row.ticket, bytes).await?;
+            }
+            page.bytes += found.bytes();
+            page.rows.push(found);
+        }
+        if page.bytes > LARGE_PAGE_BYTES {
+            self.session.shrink_buffers();
+        }
+        let is_in_order = matches!(choice, Choice::Keys { .. })
+            || page.rows.is_sorted_by(|earlier, later| earlier.ticket.id < later.ticket.id);
+        ensure!(is_in_order, "two unpublished rows share a position; table.position must be unique");
+        Ok(page)
+    }
+
+    async fn large_body(&mut self, ticket: Ticket, bytes: usize) -> Result<Vec<u8>> {
+        let statement = self.statement("body", Care::Fast, |sql| sql.render(include_str!("body.sql"), &[]));
+        let mut body = Vec::with_capacity(bytes);
+        let append = |row: PgRow| {
+            body.extend(const_hex::decode(Fields::of(&row).take_bytes()?.unwrap_or_default())?);
+            Ok(())
+        };
+        self.session
+            .stream("", &statement, &[ticket.id.into(), ticket.version.into(), ticket.server.into()], append)
+            .await?;
+        ensure!(!body.is_empty(), "row {} was changed while it was being read", ticket.id);
+        Ok(body)
+    }
+
+    /// Also returns the size of a body that is still to be read.
+    fn found(&self, row: &PgRow, server: Server) -> Result<(Found, Option<usize>)> {
+        let mut fields = Fields::of(row);
+        let (id, key) = (fields.take()?, fields.take()?);
+        let ticket = Ticket { server, id, version: fields.take_version()?.unwrap_or_default() };
+        let (standing, due_at, attempts): (&str, _, Option<i32>) =
+            (fields.take()?, fields.take_micros()?, fields.take()?);
+        let (until, has_failed, attempts) =
+            (due_at.unwrap_or_default(), attempts.is_some(), attempts.unwrap_or(0) as u32);
+        let mut missing_bytes = None;
+        let standing = match standing {
+            "not ours" => Standing::NotOurs,
+            "unmarked" => Standing::Unmarked { until, attempts },
+            "dead" => Standing::Dead,
+            "retrying" => Standing::Retrying(until),
+            "passed" => Standing::DueWithoutBody,
+            "due" => {
+                let mut row = Box::new(Row { ticket, key, attempts, has_failed, ..Row::default() });
+                missing_bytes = self.fill(&mut row, &mut fields)?;
+                row.due_since = row.message.created_at.max(due_at.filter(|_| !has_failed));
+                Standing::Due(row)
+            }
+            _ => Standing::Scheduled(until),
+        };
+        Ok((Found { ticket, key, standing }, missing_bytes))
+    }
+
+    fn fill(&self, row: &mut Row, fields: &mut Fields<'_>) -> Result<Option<usize>> {
+        let (defect, created_at): (Option<String>, _) = (fields.take()?, fields.take_micros()?);
+        let [body_size, headers_size]: [Option<i64>; 2] = [fields.take()?, fields.take()?];
+        let (json, hex) = (fields.take_bytes()?, fields.take_bytes()?);
+        let headers = fields.take()?;
+        let [message_id, exchange, routing_key]: [Option<String>; 3] = [fields.take()?, fields.take()?, fields.take()?];
+
+        let (body_size, limit) = (body_size.map(|size| size as usize), self.settings.relay.max_message_size);
+        let excess = body_size.filter(|&size| size > limit);
+        row.defect = defect
+            .or_else(|| excess.map(|size| format!("payload: {size} bytes, and relay.max_message_size is {limit}")))
+            .or_else(|| headers_size.map(|size| format!("headers: {size} bytes, which is more than a frame holds")))
+            .or_else(|| routing_key.is_none().then(|| "routing_key: is null".into()))
+            .or_else(|| json.or(hex).is_none().then(|| "payload: is null".into()));
+        row.message = Message {
+            message_id: message_id.unwrap_or_else(|| row.ticket.id.to_string()),
+            exchange: exchange.unwrap_or_else(|| self.settings.broker.exchange.clone()),
+            routing_key: routing_key.unwrap_or_default(),
+            body_is_json: json.is_some(),
+            body: match json {
+                Some(json) => json.into(),
+                None => const_hex::decode(hex.unwrap_or_default())?,
+            },
+            content_type: fields.take()?,
+            content_encoding: fields.take()?,
+            message_type: fields.take()?,
+            correlation_id: fields.take()?,
+            reply_to: fields.take()?,
+            priority: fields.take()?,
+            ttl_ms: fields.take()?,
+            headers,
+            created_at,
+        };
+        Ok(body_size.filter(|_| row.defect.is_none()))
+    }
+}
+
+/// The arguments are those from `$2` on.
+fn statement_for(choice: &Choice) -> (&'static str, Builder, Vec<Literal>) {
+    let no_position = || BEFORE_ALL.into();
+    match choice {
+        Choice::Scan { spans, limit, passed_keys, position } => {
+            let lows = Literal::array(spans.iter().map(|span| span.low));
+            let highs = Literal::array(spans.iter().map(|span| span.high));
+            let passed_keys = Literal::array(passed_keys.iter().copied());
+            ("scan", scan, vec![passed_keys, (*limit).into(), (*position).into(), lows, highs])
+        }
+        Choice::Ids(ids) => {
+            let all = || Literal::array(ids.iter().copied());
+            ("scan", scan, vec![Literal::array([]), ids.len().into(), no_position(), all(), all()])
+        }
+        Choice::Keys { refills, through } => {
+            let arguments = vec![
+                Literal::array([]),
+                refills.iter().map(|refill| refill.limit).sum::<usize>().into(),
+                no_position(),
+                Literal::array(refills.iter().map(|refill| refill.key)),
+                Literal::array(refills.iter().map(|refill| refill.after)),
+                Literal::array(refills.iter().map(|refill| refill.limit as i64)),
+                (*through).into(),
+            ];
+            ("refill", refill, arguments)
+        }
+    }
+}
+
+fn scan(sql: &Sql<'_>) -> String {
+    let source = sql.render(
+        "unnest($5::int8[], $6::int8[]) AS _spans(_low, _high) CROSS JOIN LATERAL ({candidates} OFFSET 0) t",
+        &[("candidates", &sql.candidates("{position} BETWEEN _low AND _high"))],
+    );
+    sql.render(include_str!("page.sql"), &[("source", &source)])
+}
+
+fn refill(sql: &Sql<'_>) -> String {
+    let source = sql.render(
+        "unnest($5::int8[], $6::int8[], $7::int8[]) AS _refills(_wanted, _after, _limit)
+         CROSS JOIN LATERAL (SELECT * FROM ({candidates}) t LIMIT _limit) t",
+        &[("candidates", &sql.candidates_of_key("{position} > _after AND {position} <= $8::int8"))],
+    );
+    sql.render(include_str!("page.sql"), &[("source", &source)])
+}
+
+fn heading_of(row: &PgRow) -> Result<Page> {
+    let mut fields = Fields::of(row);
+    ensure!(fields.take::<Option<RowId>>()?.or(fields.take()?).is_none(), "the page does not start with its heading");
+    let version_at_position = fields.take_version()?;
+    let facts: Vec<&str> = fields.take::<Option<&str>>()?.context(NOT_PRIMARY)?.split([' ', ':']).collect();
+    let [server, files, drawn, _, next_xid, running] = facts[..] else { bail!("the page's heading is malformed") };
+    let running = running.split_terminator(',').map(str::parse).collect::<Result<_, _>>()?;
+    Ok(Page {
+        server: server.parse()?,
+        files: files.parse()?,
+        drawn: drawn.parse()?,
+        snapshot: Snapshot { next_xid: next_xid.parse()?, running },
+        database_time: fields.take_micros()?.unwrap_or_default(),
+        version_at_position,
+        ..Page::default()
+    })
+}

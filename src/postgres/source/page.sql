@@ -1,0 +1,48 @@
+-- A page of rows, after a heading that describes the snapshot. Only due rows bring their bodies.
+-- $1 the slots, $2 the sorted keys that need no body, $3 the most rows to return, $4 the scan's position.
+-- Large rows count outbox_relay.room down, and the page ends with the row that takes it below zero.
+-- A window function could not stop the later bodies from being loaded.
+SELECT NULL::int8, NULL::int8, (SELECT t.xmin FROM {table} t WHERE {position} = $4::int8 AND ({pending}) LIMIT 1),
+       CASE WHEN NOT pg_is_in_recovery() THEN concat_ws(' ', {server}, {files}, {drawn}, pg_current_snapshot()) END,
+       date_part('epoch', clock_timestamp()),
+       NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL,
+       NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
+UNION ALL
+(SELECT _id, _key, _version, _standing, date_part('epoch', _due_at), _attempts, _defect, date_part('epoch', _created_at),
+        CASE WHEN _body_size > {inline_size} THEN _body_size END,
+        CASE WHEN _headers_size > {inline_size} THEN _headers_size END,
+        CASE WHEN _body_size <= {inline_size} THEN _json WHEN _json IS NOT NULL THEN '' END,
+        CASE WHEN _body_size <= {inline_size} THEN encode(_bytes, 'hex') ELSE '' END,
+        CASE WHEN _headers_size <= {inline_size} THEN _headers END,
+-- One character more than AMQP allows is enough to refuse the row.
+        left(_message_id, 256), left(_exchange, 256), left(_routing_key, 256), left(_content_type, 256),
+        left(_content_encoding, 256), left(_message_type, 256), left(_correlation_id, 256), left(_reply_to, 256),
+        _priority, _ttl_ms,
+        CASE WHEN _body_size + _headers_size > 4096 AND _body_size <= {max_size} AND _headers_size <= {inline_size}
+             THEN set_config('outbox_relay.room', (current_setting('outbox_relay.room')::int8 - _body_size - _headers_size)::text, true) END,
+        CASE WHEN _standing = 'due' THEN nullif((SELECT {schema}.flush_log()), true) END
+FROM (
+    SELECT t.*,
+           CASE WHEN current_setting('outbox_relay.room')::int8 < 0 THEN NULL
+                WHEN _state = 'discarded' OR NOT {is_ours} THEN 'not ours'
+                WHEN _delivered THEN 'unmarked'
+                WHEN _state = 'dead' OR _due_at > clock_timestamp() THEN _state
+                WHEN _key = ($2::int8[])[width_bucket(_key, $2::int8[])] THEN 'passed'
+                ELSE 'due'
+           END AS _standing
+    FROM {source}
+    LIMIT $3::int8
+) t
+LEFT JOIN LATERAL (
+    SELECT {payload} AS _json, {payload_bytes} AS _bytes, {headers} AS _headers, {message_id} AS _message_id,
+           coalesce(_new_exchange, {exchange}) AS _exchange, coalesce(_new_routing_key, {routing_key}) AS _routing_key,
+           {content_type} AS _content_type, {content_encoding} AS _content_encoding, {message_type} AS _message_type,
+           {correlation_id} AS _correlation_id, {reply_to} AS _reply_to, {priority} AS _priority, {ttl_ms} AS _ttl_ms
+    WHERE _standing = 'due' AND _defect IS NULL
+    OFFSET 0
+) _body ON true
+CROSS JOIN LATERAL (
+    SELECT coalesce(octet_length(_json), octet_length(_bytes), 0)::int8 AS _body_size,
+           coalesce(octet_length(_headers), 0)::int8 AS _headers_size
+) _sized
+WHERE _standing IS NOT NULL)
