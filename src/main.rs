@@ -1,6 +1,7 @@
-/// Messages are allocated on one thread and freed on another, which the system's allocator does slowly.
+mod allocator;
+
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: allocator::BySize = allocator::BySize;
 
 fn main() -> std::process::ExitCode {
     outbox_relay::cli::main()

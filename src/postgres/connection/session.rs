@@ -106,20 +106,11 @@ impl Address {
     }
 }
 
-/// What ends a read whose client has stopped taking its rows, and so frees its lock on the table.
-/// `statement_timeout` cannot interrupt a blocked send.
-#[derive(Clone, Copy, PartialEq)]
-enum StallGuard {
-    TransactionTimeout,
-    TcpTimeout,
-    /// Neither works on an older server's Unix socket, so the rows are sent after the commit.
-    Spool,
-}
-
 struct Open {
     connection: PgConnection,
     server: Server,
-    guard: StallGuard,
+    /// A Unix socket has no timeout, so large results are sent after the commit has freed the locks.
+    must_spool: bool,
     prepared: FxHashSet<String>,
 }
 
@@ -185,12 +176,12 @@ impl Session {
         arguments: &[Literal],
     ) -> Result<Vec<PgRow>> {
         let open = self.open().await?;
-        let (guard, is_prepared) = (open.guard, open.prepared.contains(&statement.name));
-        if !(self.is_pooled || (statement.is_bulky && guard == StallGuard::Spool)) {
+        let (must_spool, is_prepared) = (open.must_spool, open.prepared.contains(&statement.name));
+        if !(self.is_pooled || (statement.is_bulky && must_spool)) {
             if !is_prepared {
                 self.prepare(statement).await?;
             }
-            let settings = self.run_settings(guard, statement);
+            let settings = self.run_settings(statement);
             match self.bare(format!("{settings}{extra_settings}{}", statement.execute(arguments))).await {
                 Err(error) if code_of(&error) == UNKNOWN_STATEMENT => self.is_pooled = true,
                 rows => return rows,
@@ -209,9 +200,9 @@ impl Session {
         arguments: &[Literal],
         take: impl FnMut(PgRow) -> Result<()>,
     ) -> Result<()> {
-        let (guard, sql) = (self.open().await?.guard, statement.inline(arguments));
-        let settings = self.run_settings(guard, statement) + extra_settings;
-        if !statement.is_bulky || guard != StallGuard::Spool {
+        let (must_spool, sql) = (self.open().await?.must_spool, statement.inline(arguments));
+        let settings = self.run_settings(statement) + extra_settings;
+        if !(statement.is_bulky && must_spool) {
             return self.send(settings + &sql, take).await;
         }
         let spooled = format!(
@@ -241,14 +232,11 @@ impl Session {
         format!("{SAFE_SETTINGS} SET LOCAL statement_timeout = {};", (self.deadline.as_millis() * 9 / 10).max(1))
     }
 
-    fn run_settings(&self, guard: StallGuard, statement: &Statement) -> String {
-        let limit = self.deadline.as_millis();
-        let guard = match guard {
-            StallGuard::TransactionTimeout if statement.is_bulky => format!("SET LOCAL transaction_timeout = {limit};"),
-            StallGuard::TcpTimeout if statement.is_bulky => format!("SET LOCAL tcp_user_timeout = {};", limit / 2 + 1),
-            _ => String::new(),
-        };
-        format!("{}{INDEX_PLANS}{guard}", self.settings())
+    /// A client that stops taking rows must not keep the table locked, and no statement or transaction
+    /// timeout interrupts a blocked send. TCP's own does.
+    fn run_settings(&self, statement: &Statement) -> String {
+        let guard = format!("SET LOCAL tcp_user_timeout = {};", self.deadline.as_millis() / 2 + 1);
+        format!("{}{INDEX_PLANS}{}", self.settings(), if statement.is_bulky { &guard } else { "" })
     }
 
     async fn send(&mut self, sql: String, mut take: impl FnMut(PgRow) -> Result<()>) -> Result<()> {
@@ -288,19 +276,13 @@ impl Session {
         let (options, limit) = (connect_options(database)?, database.timeout);
         let greeting = async {
             let mut connection = PgConnection::connect_with(&options).await.map_err(describe)?;
-            let facts = format!(
-                "SELECT {SERVER}, pg_is_in_recovery(), current_setting('server_version_num')::int, inet_server_port()"
-            );
+            let facts = format!("SELECT {SERVER}, pg_is_in_recovery(), inet_server_port()");
             let row = sqlx::raw_sql(AssertSqlSafe(facts)).fetch_one(&mut connection).await.map_err(describe)?;
             let mut fields = Fields::of(&row);
             let (server, is_standby): (Server, bool) = (fields.take()?, fields.take()?);
             ensure!(self.takes_standby || !is_standby, NOT_PRIMARY);
-            let guard = match (fields.take::<i32>()?, fields.take::<Option<i32>>()?) {
-                (170_000.., _) => StallGuard::TransactionTimeout,
-                (_, Some(_)) => StallGuard::TcpTimeout,
-                (_, None) => StallGuard::Spool,
-            };
-            Ok(Open { connection, server, guard, prepared: FxHashSet::default() })
+            let must_spool = fields.take::<Option<i32>>()?.is_none();
+            Ok(Open { connection, server, must_spool, prepared: FxHashSet::default() })
         };
         let connected = timeout(limit, greeting).await.unwrap_or_else(|_| Err(anyhow!("no answer within {limit:?}")));
         let connected = connected.map_err(|error| match error.to_string() {
