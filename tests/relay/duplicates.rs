@@ -72,7 +72,8 @@ async fn an_alarm_is_waited_out_on_one_connection_and_charged_to_no_row() {
     relay.metric_becomes("outbox_broker_blocked", 1.0).await;
     relay.metric_reaches("outbox_oldest_pending_age_seconds", 10.0).await;
     assert!(relay.get("/status.json").await.1.contains("low on memory"));
-    assert_eq!(relay.metric("outbox_broker_connections_total").await, 1.0);
+    assert_eq!((relay.metric("outbox_broker_connections_total").await, relay.get("/readyz").await.0), (1.0, 503));
+    assert!(world.command(&["status"]).await.stdout.contains("BLOCKED"));
     relay.stop().await.failed_with(1, "will be sent again");
 
     let relay = world.relay();

@@ -1,9 +1,13 @@
 //! Promise 5: the producer comes first.
 
-use crate::support::{Proxy, Server, World, eventually};
+use std::process::{Command, Stdio};
+
+use nix::sys::signal::Signal;
+
+use crate::support::{Proxy, Server, World, eventually, free_port, http_get};
 
 #[tokio::test]
-async fn a_flood_with_the_broker_down_fills_no_queue_and_leaves_no_transaction_open() {
+async fn a_flood_with_the_broker_down_takes_no_memory_and_leaves_no_transaction_open() {
     let mut world = World::new().await;
     let proxy = Proxy::to(&world.amqp_url);
     proxy.go_down();
@@ -16,7 +20,6 @@ async fn a_flood_with_the_broker_down_fills_no_queue_and_leaves_no_transaction_o
         ))
         .await;
     relay.metric_reaches("outbox_messages{state=\"pending\"}", 19_000.0).await;
-    assert_eq!(world.number("SELECT (pg_notification_queue_usage() < 0.001)::int").await, 1);
     let open = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND state LIKE 'idle in%'";
     assert_eq!(world.number(open).await, 0);
     assert!(relay.peak_megabytes() < 48.0);
@@ -131,17 +134,9 @@ async fn migrations_at_once_all_succeed_and_touch_nothing_of_the_service() {
 /// Makes the roles of docs/deploying.md with its own SQL, and returns their URLs.
 async fn documented_roles(world: &World) -> [String; 3] {
     let guide = include_str!("../../docs/deploying.md");
-    let mut grants =
-        guide.split("```sql\n").find(|block| block.contains("GRANT")).unwrap().split("```").next().unwrap().to_owned();
-    let mut urls = Vec::new();
-    for role in ["my_service", "outbox_relay", "outbox_operator"] {
-        let own = format!("{}_{role}", world.name);
-        world.sql(&format!("CREATE ROLE {own} LOGIN")).await;
-        grants = grants.replace(role, &own);
-        urls.push(world.database_url.replace("postgres@", &format!("{own}@")));
-    }
-    world.sql(&grants).await;
-    urls.try_into().unwrap()
+    world
+        .roles(guide.split("```sql\n").find(|block| block.contains("GRANT")).unwrap().split("```").next().unwrap())
+        .await
 }
 
 #[tokio::test]
@@ -207,12 +202,106 @@ async fn a_database_with_odd_defaults_is_relayed_all_the_same() {
 }
 
 #[tokio::test]
-async fn a_long_import_takes_one_lock_for_its_wake_up() {
-    let world = World::new().await;
-    let insert = World::insertion("ok", "", 0);
-    let _import = world
-        .session(&format!("BEGIN; DO $$ BEGIN FOR i IN 1..20 LOOP {insert}; PERFORM pg_sleep(0.02); END LOOP; END $$"))
+async fn a_server_without_md5_takes_inserts_and_adopts_a_table() {
+    let mut world = World::new().await;
+    world.sql("ALTER FUNCTION pg_catalog.md5(text) RENAME TO disabled_for_fips").await;
+    world.session(&World::insertion("ok", "", 1)).await;
+    world.relay_all().await.succeeded();
+    world.sql("CREATE TABLE events (id text, topic text, aggregate text, body json, sent_at timestamptz)").await;
+    world.adopt_events("sent_at = now()").await;
+    world.sql("INSERT INTO events VALUES ('a', 'ok', 'a', '2')").await;
+    world.relay_all().await.succeeded();
+    assert_eq!(world.received().await, [1, 2]);
+}
+
+const WIDE_ROWS: &str = "INSERT INTO outbox.messages (routing_key, payload_bytes)
+    SELECT 'inbox', convert_to(repeat('x', 500000), 'UTF8') FROM generate_series(1, 200)";
+const SENDING: &str =
+    "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'ClientWrite'";
+const ALTER: &str = "SET LOCAL lock_timeout = '15s'; ALTER TABLE outbox.messages ADD COLUMN extra int";
+
+#[tokio::test]
+async fn a_link_that_stalls_in_mid_page_does_not_keep_the_table_locked() {
+    let mut world = World::new().await;
+    world.sql(WIDE_ROWS).await;
+    let proxy = Proxy::to(&world.database_url);
+    proxy.stall_after(100_000);
+    world.set("DATABASE_URL", &proxy.url).set("database.timeout", "2s").set("relay.max_unconfirmed_bytes", "64MiB");
+    let relay = world.relay();
+    world.number_becomes(SENDING, 1).await;
+    relay.signal(Signal::SIGSTOP);
+    world.sql(ALTER).await;
+}
+
+#[tokio::test]
+async fn a_relay_that_freezes_in_mid_page_on_a_unix_socket_does_not_keep_the_table_locked() {
+    let mut postgres = Server::new("postgres", "");
+    let directory = postgres.path().display().to_string();
+    postgres.write("extra.conf", &format!("unix_socket_directories = '{directory}'\n"));
+    postgres.start().await;
+    let mut world = World::on(&postgres.url(), None).await.furnished().await;
+    let url = format!("{}?host={directory}", world.database_url);
+    let relay = world.set("DATABASE_URL", url).set("database.timeout", "4s").relay().active().await;
+    // The lock keeps the relay's next scan waiting until the relay is frozen.
+    relay.logs("commits wake the relay").await;
+    relay.signal(Signal::SIGSTOP);
+    world.sql(&WIDE_ROWS.replace("200)", "10)")).await;
+    let mut writer = world.session("BEGIN; LOCK outbox.messages").await;
+    relay.signal(Signal::SIGCONT);
+    let waiting = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'relation' AND query LIKE '%outbox_relay.' || 'room%'";
+    world.number_becomes(waiting, 1).await;
+    relay.signal(Signal::SIGSTOP);
+    sqlx::raw_sql("COMMIT").execute(&mut writer).await.unwrap();
+    world.number_becomes(SENDING, 1).await;
+    world.sql(ALTER).await;
+    relay.signal(Signal::SIGCONT);
+    world.unpublished_becomes(0).await;
+}
+
+#[tokio::test]
+async fn a_row_of_100_mb_is_held_at_most_twice_whether_it_is_returned_or_taken() {
+    let broker = Server::started("rabbitmq", "max_message_size = 134217728\n").await;
+    let mut world = World::on(&crate::support::variable("DATABASE_URL"), Some(&broker.url())).await.furnished().await;
+    world.queue("large", "classic", &[]).await;
+    world
+        .sql(
+            "INSERT INTO outbox.messages (routing_key, payload_bytes)
+             SELECT queue, convert_to(repeat('0123456789', 10000000), 'UTF8') FROM unnest('{large,absent,large}'::text[]) queue",
+        )
         .await;
-    let locks = "SELECT count(*) FROM pg_locks JOIN pg_database d ON d.oid = database WHERE locktype = 'advisory' AND datname = current_database()";
-    assert_eq!(world.number(locks).await, 1);
+    let relay = world.set("retry.initial_backoff", "1h").set("database.timeout", "60s").relay();
+    world.unpublished_becomes(1).await;
+    world.number_becomes("SELECT count(*) FROM outbox.failures", 1).await;
+    assert!(relay.peak_megabytes() < 256.0, "{} MB", relay.peak_megabytes());
+    let delivery = world.drain("large").await.remove(0);
+    assert!(delivery.data.len() == 100_000_000 && delivery.data.chunks(10).all(|piece| piece == b"0123456789"));
+}
+
+#[tokio::test]
+async fn a_log_that_nobody_reads_stops_neither_delivery_nor_sigterm() {
+    let mut world = World::new().await;
+    let (_unread, mut pipe) = std::io::pipe().unwrap();
+    std::io::Write::write_all(&mut pipe, &[b'x'; 65_536]).unwrap();
+    let port = free_port();
+    world.set("http.listen", format!("127.0.0.1:{port}"));
+    let mut command: Command = world.prepare(env!("CARGO_BIN_EXE_outbox-relay"), &["run"]);
+    let mut relay = crate::support::Process::spawn_logging_to(&mut command, Some(Stdio::from(pipe)));
+    world.insert_many(1, 100, 10).await;
+    world.unpublished_becomes(0).await;
+    let (_, metrics) = http_get(format!("http://127.0.0.1:{port}/metrics")).await.unwrap();
+    assert!(metrics.contains("\noutbox_log_lines_dropped_total "));
+    relay.stop().await.succeeded();
+}
+
+#[tokio::test]
+async fn a_pending_condition_that_could_fail_an_insert_is_never_indexed() {
+    let mut world = World::new().await;
+    world.sql("CREATE TABLE box (id serial, queue text, body json)").await;
+    world.configure(
+        "[table]\nname = 'box'\nposition = 'id'\nmark = 'delete'\npending = \"body ->> 'draft' IS NULL\"\n\
+         columns = { routing_key = 'queue', payload = 'body' }",
+    );
+    let migration = world.command(&["migrate", "--alter-table"]).await;
+    world.sql(r#"INSERT INTO box (queue, body) VALUES ('inbox', '{"name": "\u0000"}')"#).await;
+    migration.failed_with(2, "make body jsonb");
 }

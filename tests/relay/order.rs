@@ -1,7 +1,5 @@
 //! Promise 3: order per key.
 
-use lapin::types::AMQPValue;
-
 use crate::support::{Proxy, World, assert_first_deliveries_in_order, eventually, numbers};
 
 #[tokio::test]
@@ -65,11 +63,8 @@ async fn a_scheduled_row_goes_at_its_time_and_holds_its_key_until_then() {
 #[tokio::test]
 async fn order_holds_while_a_full_queue_refuses_some_rows() {
     let mut world = World::new().await;
-    let limits =
-        [("x-max-length", AMQPValue::LongInt(7)), ("x-overflow", AMQPValue::LongString("reject-publish".into()))];
     world.unbind("inbox", "events", "ok.#").await;
-    world.queue("small", "classic", &limits).await;
-    world.bind("small", "events", "ok").await;
+    world.limited_queue("small", 7, "ok").await;
     world.insert_many(1, 120, 4).await;
     let relay = world.retry_quickly().relay();
     relay.metric_reaches("outbox_publish_failures_total{reason=\"nacked\"}", 4.0).await;
@@ -146,4 +141,28 @@ async fn a_session_that_only_holds_the_sequence_cannot_stop_the_scan() {
     let _idle = world.session("BEGIN; SELECT last_value FROM pg_sequences").await;
     world.relay_all().await.succeeded();
     assert_eq!(world.unpublished().await, 0);
+}
+
+#[tokio::test]
+async fn new_rows_and_commands_do_not_wait_for_a_walk_past_held_and_scheduled_rows() {
+    let mut world = World::new().await;
+    world.insert("typo", "corrected", -3).await;
+    world.insert(&"x".repeat(256), "0", 0).await;
+    let hindrance = "INSERT INTO outbox.messages (routing_key, ordering_key, available_at, payload)
+        SELECT 'inbox', n * (n % 2), CASE n % 2 WHEN 1 THEN now() + interval '1 day' END, '0' FROM generate_series(1, 400000) n";
+    world.sql(hindrance).await;
+    world.insert("ok", "old", -1).await;
+    world.insert_many(1, 100, 1).await;
+    world.insert("ok", "new", -2).await;
+    let relay = world.set("retry.initial_backoff", "1h").set("relay.sweep_interval", "1h").relay();
+    relay.metric_becomes("outbox_published_total", 2.0).await;
+    assert_eq!(world.received().await, [-2, -1]);
+
+    // A relay that walked the table again would come upon this row, which nothing tells it of.
+    world.sql("UPDATE outbox.messages SET published_at = NULL WHERE ordering_key = 'old'").await;
+    world.command(&["failed", "retry", "1", "--set-routing-key", "ok"]).await.succeeded();
+    relay.metric_becomes("outbox_published_total", 3.0).await;
+    world.insert("ok", "old too", -4).await;
+    relay.metric_reaches("outbox_published_total", 4.0).await;
+    assert_eq!(world.received().await, [-3, -4]);
 }

@@ -50,8 +50,15 @@ impl Finished {
 
 impl Process {
     pub fn spawn(command: &mut Command) -> Self {
+        Self::spawn_logging_to(command, None)
+    }
+
+    pub fn spawn_logging_to(command: &mut Command, log: Option<Stdio>) -> Self {
         let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
-        command.stdin(Stdio::null()).stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap());
+        command
+            .stdin(Stdio::null())
+            .stdout(stdout.reopen().unwrap())
+            .stderr(log.unwrap_or_else(|| stderr.reopen().unwrap().into()));
         let child = command.spawn().unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program()));
         Self { child, stdout, stderr }
     }

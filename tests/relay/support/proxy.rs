@@ -23,6 +23,8 @@ struct State {
     /// Connections with a number below this pass nothing more.
     frozen_below: AtomicUsize,
     swallowed_bytes: AtomicUsize,
+    /// A connection is read no further once it has passed this much one way. 0 means no limit.
+    stall_after_bytes: AtomicUsize,
     sockets: Mutex<Vec<TcpStream>>,
 }
 
@@ -88,6 +90,11 @@ impl Proxy {
         self.state.frozen_below.store(usize::MAX, SeqCst);
     }
 
+    /// Unlike a frozen connection, a stalled one makes the sender wait.
+    pub fn stall_after(&self, bytes: usize) {
+        self.state.stall_after_bytes.store(bytes, SeqCst);
+    }
+
     pub fn accepted(&self) -> usize {
         self.state.accepted.load(SeqCst)
     }
@@ -110,8 +117,12 @@ fn pass(from: &TcpStream, to: &TcpStream, number: usize, delay: Duration, state:
     to.set_nodelay(true).unwrap();
     let (sender, chunks) = mpsc::sync_channel::<(Instant, Vec<u8>)>(256);
     thread::spawn(move || {
-        let mut buffer = vec![0; 1 << 16];
+        let (mut buffer, mut passed) = (vec![0; 1 << 16], 0);
         while let Ok(length @ 1..) = from.read(&mut buffer) {
+            passed += length;
+            while (1..passed).contains(&state.stall_after_bytes.load(SeqCst)) && !state.is_closed.load(SeqCst) {
+                thread::sleep(Duration::from_millis(50));
+            }
             if number < state.frozen_below.load(SeqCst) {
                 state.swallowed_bytes.fetch_add(length, SeqCst);
             } else if sender.send((Instant::now() + delay, buffer[..length].to_vec())).is_err() {

@@ -12,7 +12,7 @@ use nix::sys::signal::Signal;
 use sqlx::{Connection, PgConnection};
 use tempfile::TempDir;
 
-use super::{Finished, Process, eventually, port_of};
+use super::{Finished, Process, World, eventually, port_of};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/server");
 
@@ -119,11 +119,32 @@ impl Server {
     }
 
     pub async fn control(&self, arguments: &[&str]) -> Finished {
-        Process::spawn(Command::new(SCRIPT).arg("rabbitmqctl").arg(self.path()).args(arguments))
-            .finish()
-            .await
-            .succeeded()
+        rabbitmqctl(self.path(), arguments).await
     }
+
+    /// Cuts a standby off from its primary, once it has all that was written so far.
+    pub async fn fall_behind(&self, primary: &World) {
+        primary
+            .number_becomes("SELECT count(*) FROM pg_stat_replication WHERE replay_lsn = pg_current_wal_lsn()", 1)
+            .await;
+        for sql in ["ALTER SYSTEM SET primary_conninfo = ''", "SELECT pg_reload_conf()"] {
+            self.sql(sql).await;
+        }
+        primary.number_becomes("SELECT count(*) FROM pg_stat_replication", 0).await;
+    }
+
+    pub async fn promote(&mut self) {
+        self.sql("SELECT pg_promote()").await;
+        self.kind = "postgres";
+    }
+
+    async fn sql(&self, sql: &'static str) {
+        sqlx::raw_sql(sql).execute(&mut PgConnection::connect(&self.url()).await.unwrap()).await.unwrap();
+    }
+}
+
+pub(super) async fn rabbitmqctl(directory: &Path, arguments: &[&str]) -> Finished {
+    Process::spawn(Command::new(SCRIPT).arg("rabbitmqctl").arg(directory).args(arguments)).finish().await.succeeded()
 }
 
 impl Drop for Server {

@@ -102,10 +102,14 @@ impl World {
         self.command(&["migrate", "--alter-table"]).await.succeeded();
     }
 
+    pub fn prepare(&self, program: impl AsRef<std::ffi::OsStr>, arguments: &[&str]) -> Command {
+        let mut command = Command::new(program);
+        command.args(arguments).env_clear().envs(&self.environment).current_dir(&self.directory);
+        command
+    }
+
     pub fn spawn_program(&self, program: impl AsRef<std::ffi::OsStr>, arguments: &[&str]) -> Process {
-        Process::spawn(
-            Command::new(program).args(arguments).env_clear().envs(&self.environment).current_dir(&self.directory),
-        )
+        Process::spawn(&mut self.prepare(program, arguments))
     }
 
     pub fn spawn(&self, arguments: &[&str]) -> Process {
@@ -133,6 +137,11 @@ impl World {
             .fetch_all(&mut *database)
             .await
             .unwrap_or_else(|error| panic!("{error}: {sql}"))
+    }
+
+    /// For when `database_url` has changed and the old server is still up.
+    pub async fn reconnect_database(&self) {
+        *self.database.lock().await = PgConnection::connect(&self.database_url).await.unwrap();
     }
 
     /// Another connection, after running this SQL on it.
@@ -175,6 +184,41 @@ impl World {
         .await;
     }
 
+    /// Like `insert_many`, with this SQL over `n` as the routing key, and keys of their own.
+    pub async fn insert_routed(&self, routing_key: &str, first: i64, last: i64, keys: i64) {
+        self.sql(&format!(
+            "INSERT INTO outbox.messages (exchange, routing_key, ordering_key, payload)
+             SELECT 'events', {routing_key}, 'routed ' || n % nullif({keys}, 0), to_json(n) FROM generate_series({first}, {last}) n"
+        ))
+        .await;
+    }
+
+    pub async fn attempts(&self) -> i64 {
+        self.number("SELECT coalesce(sum(attempts), 0) FROM outbox.failures").await
+    }
+
+    /// Waits on the database's clock, for a promise that is stated in seconds.
+    pub async fn let_pass(&self, seconds: f64) {
+        self.sql(&format!("SELECT pg_sleep({seconds})")).await;
+    }
+
+    /// Makes roles of this test's own for those that the SQL names, runs it, and returns their URLs.
+    pub async fn roles(&self, grants: &str) -> [String; 3] {
+        let (mut grants, mut urls) = (grants.to_owned(), Vec::new());
+        for role in ["my_service", "outbox_relay", "outbox_operator"] {
+            let own = format!("{}_{role}", self.name);
+            self.sql(&format!("CREATE ROLE {own} LOGIN")).await;
+            grants = grants.replace(role, &own);
+            urls.push(self.database_url.replace("postgres@", &format!("{own}@")));
+        }
+        self.sql(&grants).await;
+        urls.try_into().unwrap()
+    }
+
+    pub async fn status(&self) -> Value {
+        self.command(&["status", "--json"]).await.succeeded().json()
+    }
+
     pub async fn unpublished(&self) -> i64 {
         self.number(UNPUBLISHED).await
     }
@@ -212,6 +256,43 @@ impl World {
 
     pub async fn unbind(&self, queue: &str, exchange: &str, key: &str) {
         self.channel.queue_unbind(queue.into(), exchange.into(), key.into(), table(&[])).await.unwrap();
+    }
+
+    /// A classic queue that refuses messages once it has this many, bound to this key of `events`.
+    pub async fn limited_queue(&self, name: &str, length: i32, key: &str) {
+        let limits = [
+            ("x-max-length", AMQPValue::LongInt(length)),
+            ("x-overflow", AMQPValue::LongString("reject-publish".into())),
+        ];
+        self.queue(name, "classic", &limits).await;
+        self.bind(name, "events", key).await;
+    }
+
+    /// A silent quorum queue on the shared broker confirms nothing, like one that has lost its majority.
+    pub async fn set_silent(&self, queue: &str, is_silent: bool) {
+        let vhost = self.amqp_url.rsplit('/').next().unwrap().replace("%2f", "%2F");
+        let call = format!("sys:{}('{vhost}_{queue}').", if is_silent { "suspend" } else { "resume" });
+        super::servers::rabbitmqctl(&std::path::Path::new(&variable("DEV_STATE")).join("rabbitmq"), &["eval", &call])
+            .await;
+    }
+
+    /// Takes messages as they come, until it has seen this many different payloads.
+    pub async fn consume(&self, queue: &str, count: usize) -> Vec<i64> {
+        let (channel, no_ack) = (
+            self.connection.create_channel().await.unwrap(),
+            BasicConsumeOptions { no_ack: true, ..Default::default() },
+        );
+        let mut consumer = channel.basic_consume(queue.into(), "".into(), no_ack, table(&[])).await.unwrap();
+        let (mut received, mut seen) = (Vec::new(), std::collections::HashSet::new());
+        while seen.len() < count {
+            received.extend(numbers(&[tokio::time::timeout(PATIENCE, consumer.next())
+                .await
+                .unwrap()
+                .unwrap()
+                .unwrap()]));
+            seen.extend(received.last().copied());
+        }
+        received
     }
 
     /// The messages that are ready, so not those that a consumer has.

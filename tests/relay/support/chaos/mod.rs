@@ -48,13 +48,15 @@ enum Fault {
     CutBrokerLink,
     CutDatabaseLink,
     RemoveBinding,
+    FillQueue,
     CrashPostgres,
+    FailOver,
     KillNode,
     FreezeNode,
 }
 
 /// Each round of the schedule is this list, shuffled. Nodes are slow to restart, so they go less often.
-const ROUND: [Fault; 11] = {
+const ROUND: [Fault; 13] = {
     use Fault::*;
     [
         KillRelay,
@@ -65,7 +67,9 @@ const ROUND: [Fault; 11] = {
         CutDatabaseLink,
         RemoveBinding,
         RemoveBinding,
+        FillQueue,
         CrashPostgres,
+        FailOver,
         KillNode,
         FreezeNode,
     ]
@@ -88,6 +92,8 @@ struct Chaos {
     world: World,
     relays: Vec<Relay>,
     postgres: Server,
+    /// Leads the writers and the relays to the primary.
+    address: Proxy,
     nodes: Vec<Server>,
     random: fastrand::Rng,
 }
@@ -158,7 +164,8 @@ pub async fn run(plan: Plan) -> Verdict {
 impl Chaos {
     async fn start(plan: Plan) -> Self {
         let (postgres, nodes) = tokio::join!(Server::started("postgres", ""), cluster());
-        let mut world = World::on(&postgres.url(), Some(&nodes[0].url())).await.furnished().await;
+        let address = Proxy::to(&postgres.url());
+        let mut world = World::on(&address.url, Some(&nodes[0].url())).await.furnished().await;
         world.bind("inbox", "events", "fragile").await;
         world
             .sql(&format!(
@@ -179,7 +186,7 @@ impl Chaos {
             let nodes: Vec<_> = (0..3).map(|node| Proxy::to(&nodes[(first_node + node) % 3].url())).collect();
             relays.push(Relay { process: start_relay(&mut world, &database, &nodes), database, nodes });
         }
-        Self { world, relays, postgres, nodes, random: fastrand::Rng::with_seed(plan.seed) }
+        Self { world, relays, postgres, address, nodes, random: fastrand::Rng::with_seed(plan.seed) }
     }
 
     async fn depth(&mut self) -> usize {
@@ -194,6 +201,20 @@ impl Chaos {
         })
         .await;
         depth.unwrap()
+    }
+
+    /// The standby is synchronous by then, or it would lack rows that were delivered.
+    async fn fail_over(&mut self) {
+        let standby = Server::in_front_of("standby", &self.postgres.url()).await;
+        self.world.sql("ALTER SYSTEM SET synchronous_standby_names = '*'").await;
+        self.world.sql("SELECT pg_reload_conf()").await;
+        self.world.number_becomes("SELECT count(*) FROM pg_stat_replication WHERE sync_state = 'sync'", 1).await;
+        // This commit waits until the standby has every earlier one.
+        self.world.session("CREATE TABLE barrier (); DROP TABLE barrier").await;
+        self.postgres = standby;
+        self.postgres.promote().await;
+        self.address.point_at(&self.postgres.url());
+        self.address.cut();
     }
 
     /// Causes the fault, lets it last, and mends it.
@@ -233,6 +254,13 @@ impl Chaos {
                 self.postgres.crash();
                 self.postgres.start().await;
             }
+            Fault::FillQueue => {
+                node.control(&["set_policy", "full", "^inbox$", r#"{"max-length":1,"overflow":"reject-publish"}"#])
+                    .await;
+                sleep(brief).await;
+                node.control(&["clear_policy", "full"]).await;
+            }
+            Fault::FailOver => self.fail_over().await,
             Fault::KillNode => {
                 node.crash();
                 node.start().await;
