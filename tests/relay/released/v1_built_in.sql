@@ -1,0 +1,19 @@
+-- Written by the release with schema version 1, and dumped. By payload: 1 published, 2 retrying, 3 held, 4 dead,
+-- 5 held, 6 scheduled, 7 held, 8 corrected, 9 discarded, 10 pending. Only the time of 2's next attempt was moved since.
+DELETE FROM outbox.control;
+INSERT INTO outbox.control (only_row, adopted, revision) VALUES (true, NULL, 2);
+INSERT INTO outbox.discarded (number, id, discarded_at, discarded_by, attempts, reason, last_error, original) OVERRIDING SYSTEM VALUE VALUES (1, 9, '2027-01-02 10:06:24.964429+00', 'postgres', 1, 'returned', 'returned by the broker: 312 NO_ROUTE', '{"id":9,"created_at":"2027-01-02T10:06:24.812032+00:00","available_at":null,"published_at":null,"ttl_ms":null,"priority":null,"message_id":"29808faa-dbf6-4ccf-aee4-f2d94254172c","exchange":"events","routing_key":"junk","ordering_key":"x","content_type":null,"content_encoding":null,"message_type":null,"correlation_id":null,"reply_to":null,"headers":null,"payload":9,"payload_bytes":null}');
+INSERT INTO outbox.failures VALUES (4, -3172945128880939392, -3078449930769799686, 1, NULL, '2027-01-02 10:06:24.897371+00', 0, false, 'invalid', 'priority: 300 is not from 0 to 255', 'events', 'ok', NULL, NULL);
+INSERT INTO outbox.failures VALUES (8, -5736752141489677916, -5952140469177200326, 0, '2027-01-02 10:06:24.946598+00', '2027-01-02 10:06:24.897371+00', 0, false, 'returned', 'returned by the broker: 312 NO_ROUTE', 'events', 'ok', NULL, NULL);
+INSERT INTO outbox.failures VALUES (2, -6818290437205373428, -168927352392137145, 1, '2999-01-01 00:00:00+00', '2027-01-02 10:06:24.897371+00', 0, false, 'returned', 'returned by the broker: 312 NO_ROUTE', 'events', 'later', NULL, NULL);
+INSERT INTO outbox.messages OVERRIDING SYSTEM VALUE VALUES (2, '2027-01-02 10:06:24.812032+00', NULL, NULL, NULL, NULL, 'dd419d87-8890-4e4b-b278-3814af140481', 'events', 'later', 'r', NULL, NULL, NULL, NULL, NULL, NULL, '2', NULL);
+INSERT INTO outbox.messages OVERRIDING SYSTEM VALUE VALUES (3, '2027-01-02 10:06:24.812032+00', NULL, NULL, NULL, NULL, '85845a0f-bf75-4dd3-a94b-5c5e0efca79d', 'events', 'ok', 'r', NULL, NULL, NULL, NULL, NULL, NULL, '3', NULL);
+INSERT INTO outbox.messages OVERRIDING SYSTEM VALUE VALUES (4, '2027-01-02 10:06:24.812032+00', NULL, NULL, NULL, 300, 'a4843789-0b14-460e-ba12-baab5fef1a17', 'events', 'ok', 'd', NULL, NULL, NULL, NULL, NULL, NULL, '4', NULL);
+INSERT INTO outbox.messages OVERRIDING SYSTEM VALUE VALUES (5, '2027-01-02 10:06:24.812032+00', NULL, NULL, NULL, NULL, '7a5eacc3-dd8c-461b-bd82-e8bbdd32f46b', 'events', 'ok', 'd', NULL, NULL, NULL, NULL, NULL, NULL, '5', NULL);
+INSERT INTO outbox.messages OVERRIDING SYSTEM VALUE VALUES (6, '2027-01-02 10:06:24.812032+00', '2999-01-01 00:00:00+00', NULL, NULL, NULL, '4609cbbd-3a8f-4b4f-b5ca-6fc544b31d2b', 'events', 'ok', 's', NULL, NULL, NULL, NULL, NULL, NULL, '6', NULL);
+INSERT INTO outbox.messages OVERRIDING SYSTEM VALUE VALUES (7, '2027-01-02 10:06:24.812032+00', NULL, NULL, NULL, NULL, 'f4ee4b91-2e7b-4e8d-b434-b191fbd58c00', 'events', 'ok', 's', NULL, NULL, NULL, NULL, NULL, NULL, '7', NULL);
+INSERT INTO outbox.messages OVERRIDING SYSTEM VALUE VALUES (10, '2027-01-02 10:06:24.812032+00', NULL, NULL, NULL, NULL, 'ed282b28-5409-4c16-8939-8f0c520bbcda', 'events', 'ok', 'x', NULL, NULL, NULL, NULL, NULL, NULL, '10', NULL);
+INSERT INTO outbox.messages OVERRIDING SYSTEM VALUE VALUES (1, '2027-01-02 10:06:24.812032+00', NULL, '2027-01-02 10:06:24.89941+00', NULL, NULL, 'd0d557b9-9e27-4060-98f7-6860eab22f08', 'events', 'ok', 'p', NULL, NULL, NULL, NULL, NULL, NULL, '1', NULL);
+INSERT INTO outbox.messages OVERRIDING SYSTEM VALUE VALUES (8, '2027-01-02 10:06:24.812032+00', NULL, NULL, NULL, NULL, 'ab859662-99b3-439a-b303-b3446f013148', 'events', 'ok', 'c', NULL, NULL, NULL, NULL, NULL, NULL, '8', NULL);
+SELECT pg_catalog.setval('outbox.discarded_number_seq', 1, true);
+SELECT pg_catalog.setval('outbox.messages_id_seq', 10, true);
