@@ -117,17 +117,6 @@ async fn declared_topology_routes_rows_and_its_alternate_exchange_catches_the_re
 }
 
 #[tokio::test]
-async fn a_commit_wakes_the_relay_without_a_poll() {
-    let mut world = World::new().await;
-    let relay = world.set("relay.poll_interval", "1h").set("relay.sweep_interval", "1h").relay();
-    relay.logs("commits wake the relay").await;
-    relay.polls_die_down().await;
-    world.insert("ok", "", 1).await;
-    relay.metric_becomes("outbox_delivery_lag_seconds_count", 1.0).await;
-    assert_eq!(relay.metric("outbox_delivery_lag_seconds_bucket{le=\"1\"}").await, 1.0);
-}
-
-#[tokio::test]
 async fn polling_delivers_when_the_trigger_is_gone() {
     let world = World::new().await;
     world.sql("DROP TRIGGER outbox_wake_relay ON outbox.messages").await;

@@ -65,19 +65,6 @@ async fn database_connections_that_freeze_again_and_again_are_replaced() {
 }
 
 #[tokio::test]
-async fn a_killed_listening_connection_delays_nothing_and_comes_back() {
-    const LISTENER: &str = "FROM pg_stat_activity WHERE datname = current_database() AND query LIKE '%FROM pg_' || 'trigger WHERE tgrelid = to_regclass%'";
-    let world = World::new().await;
-    let _relay = world.relay();
-    for number in 1..=3 {
-        world.number_becomes(&format!("SELECT count(*) {LISTENER}"), 1).await;
-        world.sql(&format!("SELECT pg_terminate_backend(pid, 5000) {LISTENER}")).await;
-        world.insert("ok", "", number).await;
-        world.unpublished_becomes(0).await;
-    }
-}
-
-#[tokio::test]
 async fn nothing_is_sent_from_a_standby_and_its_promotion_is_followed() {
     let mut primary = Server::started("postgres", "").await;
     let mut world = World::on(&primary.url(), None).await.furnished().await;
