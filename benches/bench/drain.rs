@@ -50,6 +50,8 @@ pub enum Hindrance {
     Held,
     Failing,
     Scheduled,
+    FullQueue,
+    SilentQueue,
     HotKey,
 }
 
@@ -58,8 +60,16 @@ pub enum Hindrance {
 pub struct Hold(Vec<Proxy>, Option<PgConnection>);
 
 impl Hindrance {
-    pub const ALL: [Self; 6] =
-        [Self::RoundTrips, Self::OldSnapshot, Self::OpenWriter, Self::Held, Self::Failing, Self::Scheduled];
+    pub const ALL: [Self; 8] = [
+        Self::RoundTrips,
+        Self::OldSnapshot,
+        Self::OpenWriter,
+        Self::Held,
+        Self::Failing,
+        Self::Scheduled,
+        Self::FullQueue,
+        Self::SilentQueue,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -69,12 +79,14 @@ impl Hindrance {
             Self::Held => "1M held behind one key",
             Self::Failing => "100,000 failing",
             Self::Scheduled => "1M scheduled",
+            Self::FullQueue => "full queue, 100,000 wait",
+            Self::SilentQueue => "silent queue, 100,000 wait",
             Self::HotKey => "one key, 300,000 behind",
         }
     }
 
     pub async fn set_up(self, world: &mut World) -> Hold {
-        let rows = |count, routing_key, key, available_at| {
+        let rows = |count, routing_key: &str, key, available_at| {
             format!(
                 "INSERT INTO outbox.messages (exchange, routing_key, ordering_key, available_at, payload)
                  SELECT 'events', {routing_key}, {key}, {available_at}, '0' FROM generate_series(1, {count}) n"
@@ -103,6 +115,17 @@ impl Hindrance {
             Self::Failing => drop(world.sql(&rows(100_000, "'unbound'", "'failing ' || n", "NULL")).await),
             Self::Scheduled => {
                 drop(world.sql(&rows(1_000_000, "'ok'", "'later ' || n", "now() + interval '1 day'")).await)
+            }
+            Self::FullQueue => {
+                world.limited_queue("full", 0, "full").await;
+                world.sql(&rows(100_000, "'full'", "'waiting ' || n", "NULL")).await;
+            }
+            Self::SilentQueue => {
+                // It cannot be deleted while it is silent, so each run has its own.
+                world.queue(&world.name, "quorum", &[]).await;
+                world.bind(&world.name, "events", &world.name).await;
+                world.set_silent(&world.name, true).await;
+                world.sql(&rows(100_000, &format!("'{}'", world.name), "'waiting ' || n", "NULL")).await;
             }
             Self::HotKey => drop(world.sql(&rows(300_000, "'ok'", "'hot'", "NULL")).await),
         }

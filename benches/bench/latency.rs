@@ -25,11 +25,15 @@ pub async fn report(name: &str, rate: usize, hindrance: Option<Hindrance>) {
     let relay = world.relay().active().await;
     let no_ack = BasicConsumeOptions { no_ack: true, ..Default::default() };
     let consumer = world.channel.basic_consume("inbox".into(), "".into(), no_ack, Default::default()).await.unwrap();
-    // The scan has passed the hindrance once a row behind it is published.
     world.insert("ok", "", 0).await;
     let last = world.number("SELECT max(id) FROM outbox.messages").await;
     let passed = format!("SELECT count(published_at) FROM outbox.messages WHERE id = {last}");
     eventually("the relay has caught up", async || world.number(&passed).await == 1).await;
+
+    // It may still be walking past the hindrance.
+    if hindrance.is_some_and(|hindrance| hindrance != Hindrance::HotKey) {
+        relay.polls_die_down().await;
+    }
 
     let count = (rate * 10).max(100);
     let delay_of = |delivery: lapin::Result<lapin::message::Delivery>| {

@@ -3,6 +3,7 @@
 mod drain;
 mod latency;
 mod overhead;
+mod producers;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../../tests/relay/support/mod.rs"]
 mod support;
@@ -11,20 +12,21 @@ mod yardsticks;
 use drain::{Hindrance, Work, against_ceiling, against_plain};
 use support::{World, variable};
 
-const WORKLOADS: [(&str, &str); 14] = [
+const WORKLOADS: [(&str, &str); 15] = [
     ("drain", "250,000 rows beside the ceiling and the textbook loop (the default)"),
     ("keys", "no keys, distinct keys, skewed keys; a classic queue and a stream"),
     ("bodies", "4 KiB, 64 KiB and 1 MiB bodies; ten headers"),
     ("hot", "one key with a backlog, strict and pipelined"),
-    ("hindered", "long round trips, old transactions, and held, failing or scheduled rows"),
+    ("hindered", "long round trips, old transactions, and held, failing, scheduled or waiting rows"),
     ("adopted", "an adopted table in both marking styles"),
     ("latency", "insert to consumer at 5, 500 and 10,000 rows a second"),
     ("hindered-latency", "the same at 500 rows a second, beside each hindrance"),
     ("large", "2.5 million pending and 10 million published rows, and the commands' times"),
     ("retention", "a drain while a million expired rows are deleted"),
     ("handover", "how soon a standby publishes after the owner stops, is killed or freezes"),
+    ("behind", "how long a new row waits at a start and after a command, behind a million rows"),
     ("idle", "one idle relay, and fifty standbys"),
-    ("producers", "32 writers with and without the wake-up trigger"),
+    ("producers", "32 writers, and one that imports, with and without the wake-up trigger"),
     ("all", "all of these"),
 ];
 
@@ -97,8 +99,9 @@ async fn run(name: &str) {
         "large" => overhead::large_table().await,
         "retention" => overhead::retention().await,
         "handover" => overhead::handover().await,
+        "behind" => overhead::behind_a_million().await,
         "idle" => overhead::idle().await,
-        "producers" => overhead::producers().await,
+        "producers" => producers::report().await,
         _ => WORKLOADS.iter().for_each(|(name, what)| println!("  {name:18}{what}")),
     }
 }

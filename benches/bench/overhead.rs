@@ -1,17 +1,14 @@
-//! What the relay costs when idle, on a large table, in a handover, and to the producers.
+//! What the relay costs when idle, on a large table, and in a handover.
 
-use std::{
-    process::Command,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use tokio::time::sleep;
 
 use crate::{
-    drain::{self, Work},
+    drain::{self, Hindrance, Work},
     fresh_world, median, postgres_cpu_seconds, rounds,
-    support::{Process, World, cpu_seconds, variable},
+    support::{Process, World, cpu_seconds},
 };
 
 pub async fn idle() {
@@ -104,37 +101,24 @@ async fn time_commands(size: &str, world: &World) {
     println!("  {size:26}{}", times.join("  "));
 }
 
-async fn timed<T>(work: impl Future<Output = T>) -> (T, Duration) {
+pub async fn timed<T>(work: impl Future<Output = T>) -> (T, Duration) {
     let started = Instant::now();
     (work.await, started.elapsed())
 }
 
-pub async fn producers() {
-    // commit_delay pauses a commit while it holds its locks, as a slow disk does.
-    for (name, delay_micros) in [("fast commits", 0), ("1 ms commits", 1000)] {
-        let mut runs = Vec::new();
-        for _ in 0..rounds() {
-            runs.push([writer_rate(delay_micros, true).await, writer_rate(delay_micros, false).await]);
-        }
-        let share = median(runs.iter().map(|[with, without]| with / without));
-        println!(
-            "  {name:26}{:7.0} tx/s  {share:.2} of the rate with the trigger disabled",
-            median(runs.iter().map(|[with, _]| *with))
-        );
+pub async fn behind_a_million() {
+    for hindrance in [Hindrance::Held, Hindrance::Scheduled] {
+        let mut world = fresh_world("quorum").await;
+        world.insert("typo", "corrected", 0).await;
+        hindrance.set_up(&mut world).await;
+        world.sql("CHECKPOINT").await;
+        world.insert("ok", "new", 1).await;
+        let relay = world.set("retry.initial_backoff", "1h").relay();
+        let start = relay.metric_becomes("outbox_published_total", 1.0).await;
+        relay.polls_die_down().await;
+        world.command(&["failed", "retry", "1", "--set-routing-key", "ok"]).await.succeeded();
+        world.insert("ok", "new", 2).await;
+        let command = relay.metric_becomes("outbox_published_total", 3.0).await;
+        println!("  {:26}start {} ms  after a command {} ms", hindrance.name(), start.as_millis(), command.as_millis());
     }
-}
-
-async fn writer_rate(commit_delay_micros: u32, has_trigger: bool) -> f64 {
-    let world = fresh_world("quorum").await;
-    if !has_trigger {
-        world.sql("ALTER TABLE outbox.messages DISABLE TRIGGER outbox_wake_relay").await;
-    }
-    let _relay = world.relay().active().await;
-    let script = "INSERT INTO outbox.messages (exchange, routing_key, ordering_key, payload)
-                  VALUES ('events', 'ok', gen_random_uuid(), to_json(repeat('x', 254)))";
-    let mut pgbench = Command::new(format!("{}/pgbench", variable("PG_BIN")));
-    pgbench.args(["-n", "-c32", "-T4", "-Mprepared", "-f", &world.file("insert.sql", script), &world.database_url]);
-    pgbench.env("PGOPTIONS", format!("-c commit_delay={commit_delay_micros} -c commit_siblings=0"));
-    let report = Process::spawn(&mut pgbench).finish().await.succeeded().stdout;
-    report.split("tps = ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
 }
