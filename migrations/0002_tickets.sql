@@ -157,14 +157,32 @@ BEGIN
 END
 $$;
 
+-- A relay that polls all the time has no use for wake-ups. While it holds this lock, or waits for it,
+-- the trigger's WHEN fails, which costs the producers far less than calling the function.
+CREATE FUNCTION {schema}.hush() RETURNS void LANGUAGE plpgsql SET lock_timeout = 200 AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock(hashtextextended({channel}, 2));
+    PERFORM pg_sleep(0.2);
+EXCEPTION WHEN lock_not_available THEN
+END
+$$;
+
 -- None of these holds anything from a row but its id and its key's hash, and the schema's USAGE guards them.
 GRANT SELECT, INSERT, DELETE ON {schema}.changes TO PUBLIC;
 GRANT UPDATE ON SEQUENCE {schema}.flushes TO PUBLIC;
 GRANT SELECT ON SEQUENCE {schema}.messages_id_seq TO PUBLIC;
 GRANT EXECUTE ON FUNCTION {schema}.is_same_row, {schema}.row_state, {schema}.renew_lease, {schema}.flush_log,
-    {schema}.mark_each, {schema}.note_change TO PUBLIC;
+    {schema}.mark_each, {schema}.note_change, {schema}.hush TO PUBLIC;
 
--- Last, as it is the one step that waits for the producers.
+-- Last, as these wait for the producers. A wake-up trigger that was dropped or disabled stays so.
+DO $$ BEGIN
+    IF EXISTS (SELECT FROM pg_trigger WHERE tgrelid = '{schema}.messages'::regclass AND tgname = 'outbox_wake_relay' AND tgenabled = 'O') THEN
+        CREATE OR REPLACE TRIGGER outbox_wake_relay AFTER INSERT ON {schema}.messages FOR EACH STATEMENT
+            WHEN (pg_try_advisory_xact_lock_shared(hashtextextended({channel}, 2)))
+            EXECUTE FUNCTION {schema}.wake_relay();
+    END IF;
+END $$;
+
 CREATE TRIGGER outbox_note_change AFTER UPDATE OF available_at OR DELETE ON {schema}.messages FOR EACH ROW
     WHEN (CASE WHEN OLD.available_at > now() THEN {schema}.note_change(OLD.id, hashtextextended(OLD.ordering_key, 0)) END)
     EXECUTE FUNCTION {schema}.wake_relay();

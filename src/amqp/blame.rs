@@ -14,6 +14,8 @@ use crate::{
 
 pub type ChannelNumber = usize;
 pub const MAIN: ChannelNumber = 0;
+/// How many routes of a new exchange are tried at once.
+const TRIALS: usize = 4;
 const MAX_SOLO_CHANNELS: usize = 48;
 /// When every solo channel has been busy for this long, another is opened.
 const SOLO_WAIT: Micros = 50 * MILLISECOND;
@@ -67,6 +69,7 @@ struct Trial {
     id: RowId,
     since: Micros,
     exchange: DestinationId,
+    route: DestinationId,
     bytes: usize,
 }
 
@@ -135,10 +138,10 @@ impl Blame {
             return Err(Offer::Refused(Failure::new(Reason::Rejected, error)));
         }
         let suspect = self.suspects.get(&row.ticket.id);
-        let trial_since =
-            || connection.trials().filter(|trial| trial.exchange == exchange).map(|trial| trial.since).min();
-        let is_proven =
-            connection.proven.contains(&exchange) || trial_since().is_some_and(|since| now - since >= OBJECTION_TIME);
+        let trials = || connection.trials().filter(|trial| trial.exchange == exchange);
+        // One that is silent shows nothing, but several cannot all be waited for.
+        let proven_at = || trials().nth(TRIALS - 1).map(|trial| trial.since + OBJECTION_TIME);
+        let is_proven = connection.proven.contains(&exchange) || proven_at().is_some_and(|at| now >= at);
         let needs_own_channel = manner.may_be_silent
             || row.message.body.len() > connection.largest_proven_bytes.max(ALWAYS_ACCEPTED_BYTES)
             || suspect.is_some_and(|suspect| suspect.closed_a_channel || suspect.must_go_alone());
@@ -152,8 +155,13 @@ impl Blame {
         if let Some(suspect) = suspect.filter(|suspect| now < suspect.not_before) {
             return Err(Offer::NotBefore(suspect.not_before));
         }
-        if let Some(since) = trial_since().filter(|_| !is_proven) {
-            return Err(self.put_off(since + OBJECTION_TIME, Offer::Later));
+        if !(is_proven || manner.may_be_silent) {
+            let route = Scope::Route.destination_of(&row.message);
+            match proven_at() {
+                Some(at) => return Err(self.put_off(at, Offer::Later)),
+                None if trials().any(|trial| trial.route == route) => return Err(Offer::Later),
+                None => {}
+            }
         }
         let must_go_alone = suspect.is_some_and(Suspect::must_go_alone);
         let channel = self.free_solo(now)?;
@@ -183,8 +191,8 @@ impl Blame {
             connection.alone = Some(id);
             (connection.paused_until, connection.isolating_since) = (now + OBJECTION_TIME, None);
         }
-        let (exchange, bytes) = (Scope::Exchange.destination_of(message), message.body.len());
-        connection.solos[channel - 1] = Solo::Busy(Trial { id, since: now, exchange, bytes });
+        let ([exchange, route], bytes) = (Scope::ALL.map(|scope| scope.destination_of(message)), message.body.len());
+        connection.solos[channel - 1] = Solo::Busy(Trial { id, since: now, exchange, route, bytes });
     }
 
     pub fn judge(&mut self, now: Micros, channel: ChannelNumber, id: RowId, fate: Fate) -> Outcome {

@@ -72,6 +72,8 @@ pub enum Action {
     Call(Call),
     /// The sink is to give up on these publishes, as silent.
     Recall(Vec<RowId>),
+    /// The producers may be spared their wake-ups for a moment.
+    Hush,
     /// This replica now publishes these slots.
     Serve(Slots),
     Tell(Settled),
@@ -188,6 +190,7 @@ impl Outbox {
         }
         let read = self.reader.next_read(now, self.window.is_laden(), || self.window.start_check());
         self.actions.extend(read.map(Action::Read));
+        self.actions.extend(self.reader.take_hush().then_some(Action::Hush));
         self.actions.extend(self.reader.next_sweep(now).map(Action::Sweep));
         self.actions.extend(self.settler.next_write(now, self.lease.is_releasing()).map(Action::Write));
 

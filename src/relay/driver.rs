@@ -66,6 +66,7 @@ impl Driver {
             Action::Sweep(sweep) => self.workers.sweep(sweep),
             Action::Write(write) => self.workers.write(write),
             Action::Call(call) => self.workers.call(call, self.report()),
+            Action::Hush => self.workers.hush(),
             Action::Recall(ids) => self.broker.sink().recall(now, &ids),
             Action::Serve(slots) => {
                 let partitions = self.outbox.partitions(now);

@@ -22,6 +22,7 @@ pub struct Listener {
     pub slots: watch::Receiver<Slots>,
     pub events: mpsc::Sender<Event>,
     pub inserted: Arc<Notify>,
+    pub hush: Arc<Notify>,
 }
 
 impl Listener {
@@ -58,7 +59,7 @@ impl Listener {
             }
         };
         let ended = tokio::select! {
-            ended = listen(&self.settings, &self.address, report) => Some(ended),
+            ended = listen(&self.settings, &self.address, &self.hush, report) => Some(ended),
             _ = self.slots.wait_for(|&slots| slots == 0) => None,
         };
         let pause = match ended {

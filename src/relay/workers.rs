@@ -34,6 +34,7 @@ pub struct Workers {
     slots: watch::Sender<Slots>,
     events: mpsc::Receiver<Event>,
     inserted: Arc<Notify>,
+    hush: Arc<Notify>,
     tasks: JoinSet<()>,
 }
 
@@ -56,6 +57,7 @@ impl Workers {
             until_empty,
         };
         tasks.spawn_local(housekeeping.run(sweep_queue));
+        let hush = Arc::new(Notify::new());
         let address = store.session().address().clone();
         let (events_out, slots_in) = (sender.clone(), slots.subscribe());
         Listener {
@@ -65,6 +67,7 @@ impl Workers {
             slots: slots_in,
             events: events_out,
             inserted: inserted.clone(),
+            hush: hush.clone(),
         }
         .spawn()?;
 
@@ -78,6 +81,7 @@ impl Workers {
             slots,
             events,
             inserted,
+            hush,
             tasks,
         })
     }
@@ -98,6 +102,10 @@ impl Workers {
 
     pub fn call(&self, call: Call, report: Report) {
         let _ = self.calls.try_send((call, report));
+    }
+
+    pub fn hush(&self) {
+        self.hush.notify_one();
     }
 
     pub fn serve(&self, slots: Slots) {

@@ -107,7 +107,7 @@ async fn a_producer_can_import_alter_and_be_serializable_as_if_there_were_no_tri
         .session(&format!("BEGIN; DO $$ BEGIN FOR i IN 1..20 LOOP {insert}; PERFORM pg_sleep(0.02); END LOOP; END $$"))
         .await;
     let locks = "SELECT count(*) FROM pg_locks JOIN pg_database d ON d.oid = database WHERE locktype = 'advisory' AND datname = current_database()";
-    assert_eq!(world.number(locks).await, 1);
+    assert_eq!(world.number(locks).await, 2);
     let ddl = "ALTER TABLE outbox.messages ADD COLUMN extra int; TRUNCATE outbox.messages; COMMIT";
     sqlx::raw_sql(ddl).execute(&mut import).await.unwrap();
 
@@ -117,4 +117,15 @@ async fn a_producer_can_import_alter_and_be_serializable_as_if_there_were_no_tri
     for mut producer in [world.session(&begin).await, world.session(&begin).await, world.session(&begin).await] {
         sqlx::raw_sql("COMMIT").execute(&mut producer).await.unwrap();
     }
+}
+
+#[tokio::test]
+async fn a_busy_relay_silences_the_trigger_and_lets_it_speak_again() {
+    let mut world = World::new().await;
+    let relay = sleepy_relay(&mut world).await;
+    world.insert_many(1, 30_000, 1000).await;
+    let hushes = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'";
+    world.number_becomes(hushes, 1).await;
+    world.unpublished_becomes(0).await;
+    assert_a_commit_wakes(&world, &relay, &World::insertion("ok", "", 1)).await;
 }

@@ -164,6 +164,11 @@ impl Reader {
         self.pace.set_wakeups(work);
     }
 
+    /// True once whenever rows come so fast that it would poll anyway.
+    pub fn take_hush(&mut self) -> bool {
+        self.pace.take_hush()
+    }
+
     pub fn look_at(&mut self, lane: LaneId) {
         self.progress.look_at(lane);
     }

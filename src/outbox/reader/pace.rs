@@ -18,6 +18,12 @@ const CENSUS_INTERVAL: Micros = 250 * MILLISECOND;
 const CROWDED_CENSUS_INTERVAL: Micros = 20 * MILLISECOND;
 const CHANGES_INTERVAL: Micros = 700 * MILLISECOND;
 const NEWEST_INTERVAL: Micros = 50 * MILLISECOND;
+/// At this rate polls are as quick as wake-ups.
+const HUSH_ROWS: usize = 75;
+const HUSH_PERIOD: Micros = 40 * MILLISECOND;
+/// The longest that a hush can still be in force after it was asked for.
+const HUSH_TIME: Micros = 800 * MILLISECOND;
+const HUSHED_POLL_DELAY: Micros = MILLISECOND;
 const LONG_AGO: Micros = Micros::MIN / 2;
 
 pub struct Pace {
@@ -29,6 +35,10 @@ pub struct Pace {
     scan_not_before: Micros,
     poll_delay: Micros,
     is_woken: bool,
+    /// When the current period began, and the rows that scans have found in it.
+    period: (Micros, usize),
+    hushed_at: Micros,
+    wants_hush: bool,
     last_census_at: Micros,
     changes_at: Micros,
     newest_at: Micros,
@@ -47,6 +57,9 @@ impl Pace {
             scan_not_before: LONG_AGO,
             poll_delay: FIRST_POLL_DELAY,
             is_woken: false,
+            period: (LONG_AGO, 0),
+            hushed_at: LONG_AGO,
+            wants_hush: false,
             last_census_at: LONG_AGO,
             changes_at: LONG_AGO,
             newest_at: LONG_AGO,
@@ -106,7 +119,20 @@ impl Pace {
         self.scan_at = if is_complete { now + self.poll_delay } else { now };
         self.scan_not_before = if page.rows.len() >= BUSY_PAGE_ROWS { now + BUSY_PAUSE } else { now };
         let longest = if self.wakeups_work { Micros::MAX } else { POLL_INTERVAL_WITHOUT_WAKEUPS };
+        let longest = if now < self.hushed_at + HUSH_TIME { HUSHED_POLL_DELAY } else { longest };
         self.poll_delay = (self.poll_delay * 2).min(self.policy.poll_interval).min(longest);
+
+        self.period.1 += page.rows.len();
+        if now >= self.period.0 + HUSH_PERIOD {
+            let (began, rows) = std::mem::replace(&mut self.period, (now, 0));
+            if self.wakeups_work && rows >= HUSH_ROWS && now < began + 2 * HUSH_PERIOD {
+                (self.hushed_at, self.wants_hush) = (now, true);
+            }
+        }
+    }
+
+    pub fn take_hush(&mut self) -> bool {
+        std::mem::take(&mut self.wants_hush)
     }
 
     pub fn refill_rows(&self) -> usize {

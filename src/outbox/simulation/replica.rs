@@ -114,7 +114,7 @@ impl World {
         while let Some(action) = self.replicas[index].outbox.next_action() {
             match action {
                 Action::Recall(ids) => self.replicas[index].wire.blame.recall(now, &ids),
-                Action::Serve(_) | Action::Tell(_) => {}
+                Action::Hush | Action::Serve(_) | Action::Tell(_) => {}
                 Action::Exit(ending) => {
                     let may_be_stuck = scenario.has_outages || scenario.has_bad_routes || scenario.reuses_ids;
                     assert!(ending == Ending::Stopped || may_be_stuck, "promise 2: a clean stop ended as {ending:?}");

@@ -125,6 +125,8 @@ impl Destinations {
                 gate.safe_rows = rows / 2;
                 8
             }
+            // It may only have been caught behind a silent one.
+            State::Overdue => 64,
             _ => 1,
         };
         (gate.destination.reason, gate.failures) = (failure.reason, gate.failures + 1);

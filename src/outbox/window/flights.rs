@@ -112,8 +112,9 @@ impl Flights {
         let is_in_the_way = overdue.iter().min_by_key(|flight| flight.number).is_some_and(|first| {
             let is_overtaken = self.confirmed.values().any(|&number| number > first.number);
             // All may be late because the whole broker has paused, and then a recall only repeats them.
-            let may_trap = age(first) >= 5 * patience && overdue.iter().any(|flight| flight.route != first.route);
-            others_wait || (overdue.len() >= HARMLESS_ROWS && (is_overtaken || may_trap))
+            let may_trap =
+                age(first) >= 2 * patience + patience / 2 && overdue.iter().any(|flight| flight.route != first.route);
+            others_wait || may_trap || (is_overtaken && overdue.len() >= HARMLESS_ROWS)
         });
         let probes_crowd = others_wait && live().filter(|flight| flight.is_probe).count() > policy.window_rows / 8;
         let has_timed_out = live().any(|flight| !flight.is_probe && age(flight) >= timeout);

@@ -7,7 +7,10 @@ use sqlx::{
     AssertSqlSafe, Row,
     postgres::{PgListener, PgPoolOptions},
 };
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep_until, timeout},
+};
 
 use super::{
     options::connect_options,
@@ -49,8 +52,14 @@ pub enum Notice {
     Changed,
 }
 
-/// Reports notices until the connection fails, or it turns out that none can come.
-pub async fn listen(settings: &Settings, address: &Address, mut report: impl FnMut(Notice)) -> Result<()> {
+/// Reports notices until the connection fails, or it turns out that none can come. Each signal on
+/// `hush` silences the trigger for a moment.
+pub async fn listen(
+    settings: &Settings,
+    address: &Address,
+    hush: &Notify,
+    mut report: impl FnMut(Notice),
+) -> Result<()> {
     let limit = settings.database.timeout;
     let Some(mut listener) = timeout(limit, open(settings, address)).await.context("the database did not answer")??
     else {
@@ -62,16 +71,21 @@ pub async fn listen(settings: &Settings, address: &Address, mut report: impl FnM
             timeout(limit, trigger_state(&mut listener, settings)).await.context("the database did not answer")??;
         report(Notice::State(state));
         let ping_at = Instant::now() + PING_INTERVAL;
-        let receiving = async {
-            while let Ok(received) = timeout_at(ping_at, listener.try_recv()).await {
-                let notification = received.map_err(describe)?.context("the connection was closed")?;
-                report(if notification.payload().is_empty() { Notice::Inserted } else { Notice::Changed });
+        loop {
+            tokio::select! {
+                received = listener.try_recv() => {
+                    let notification = received.map_err(describe)?.context("the connection was closed")?;
+                    report(if notification.payload().is_empty() { Notice::Inserted } else { Notice::Changed });
+                }
+                () = hush.notified() => {
+                    let sql = AssertSqlSafe(format!("SELECT \"{}\".hush()", settings.database.schema));
+                    let hushed = timeout(limit, sqlx::raw_sql(sql).execute(&mut listener)).await;
+                    hushed.context("the database did not answer")?.map_err(describe)?;
+                    report(Notice::Inserted);
+                }
+                () = address.moves_from(server) => bail!("the address leads to another server now"),
+                () = sleep_until(ping_at) => break,
             }
-            anyhow::Ok(())
-        };
-        tokio::select! {
-            received = receiving => received?,
-            () = address.moves_from(server) => bail!("the address leads to another server now"),
         }
     }
 }

@@ -120,12 +120,16 @@ pub async fn missing_steps(session: &mut Session, settings: &Settings, shape: &S
     let wake_relay = format!("EXECUTE FUNCTION {}.wake_relay()", sql.hole("schema"));
     if lacks("outbox_wake_relay") {
         // Only a row trigger sees an insert straight into a partition.
+        let channel = quoted(&settings.database.schema);
         let level = if shape.is_partitioned { "ROW" } else { "STATEMENT" };
         let statements = vec![
             format!("DROP TRIGGER IF EXISTS outbox_wake_relay ON {table}"),
-            format!("CREATE TRIGGER outbox_wake_relay AFTER INSERT ON {table} FOR EACH {level} {wake_relay}"),
+            format!(
+                "CREATE TRIGGER outbox_wake_relay AFTER INSERT ON {table} FOR EACH {level}
+    WHEN (pg_try_advisory_xact_lock_shared(hashtextextended({channel}, 2))) {wake_relay}"
+            ),
         ];
-        steps.push(transaction("add the wake-up trigger", statements));
+        steps.push(transaction("add or renew the wake-up trigger", statements));
     }
     if let Some(time) = shape.mapped("available_at").filter(|_| lacks("outbox_note_change")) {
         let key = shape.table.column("ordering_key").filter(|_| shape.key_is_indexable());

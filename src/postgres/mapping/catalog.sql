@@ -3,6 +3,6 @@ SELECT relname::text, coalesce(has_sequence_privilege($2::text, 'SELECT, USAGE')
        format('%s.%I', relnamespace::regnamespace, relname), relnamespace::regnamespace::text,
        ARRAY(SELECT i.relname::text FROM pg_index JOIN pg_class i ON i.oid = indexrelid WHERE indrelid = c.oid AND indisvalid),
        ARRAY(SELECT tgname::text FROM pg_trigger
-             WHERE tgrelid = c.oid AND tgenabled <> 'D' AND (relkind <> 'p' OR tgtype & 1 = 1)),
+             WHERE tgrelid = c.oid AND tgenabled <> 'D' AND tgqual IS NOT NULL AND (relkind <> 'p' OR tgtype & 1 = 1)),
        relkind = 'p'
 FROM pg_class c WHERE oid = to_regclass($1::text)

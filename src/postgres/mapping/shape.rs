@@ -63,7 +63,7 @@ pub struct Shape {
     /// Part of the names of the objects that `migrate` adds; it changes with what they cover.
     pub tag: String,
     pub valid_indexes: Vec<String>,
-    /// Those that are enabled and, on a partitioned table, reach its partitions.
+    /// Those that are enabled, have their WHEN and, on a partitioned table, reach its partitions.
     pub triggers: Vec<String>,
     pub is_partitioned: bool,
     pub may_read_sequence: bool,

@@ -151,7 +151,7 @@ fn statement_for(choice: &Choice) -> (&'static str, Builder, Vec<Literal>) {
 
 fn scan(sql: &Sql<'_>) -> String {
     let source = sql.render(
-        "unnest($5::int8[], $6::int8[]) AS _spans(_low, _high) CROSS JOIN LATERAL ({candidates} OFFSET 0) t",
+        "unnest($5::int8[], $6::int8[]) AS _spans(_low, _high) CROSS JOIN LATERAL ({candidates}) t",
         &[("candidates", &sql.candidates("{position} BETWEEN _low AND _high"))],
     );
     sql.render(include_str!("page.sql"), &[("source", &source)])

@@ -6,7 +6,7 @@ SELECT NULL::int8, NULL::int8, (SELECT t.xmin FROM {table} t WHERE {position} = 
        CASE WHEN NOT pg_is_in_recovery() THEN concat_ws(' ', {server}, {files}, {drawn}, pg_current_snapshot()) END,
        date_part('epoch', clock_timestamp()),
        NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL,
-       NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
+       NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
 UNION ALL
 (SELECT _id, _key, _version, _standing, date_part('epoch', _due_at), _attempts, _defect, date_part('epoch', _created_at),
         CASE WHEN _body_size > {inline_size} THEN _body_size END,
@@ -18,15 +18,15 @@ UNION ALL
         left(_message_id, 256), left(_exchange, 256), left(_routing_key, 256), left(_content_type, 256),
         left(_content_encoding, 256), left(_message_type, 256), left(_correlation_id, 256), left(_reply_to, 256),
         _priority, _ttl_ms,
-        CASE WHEN _body_size + _headers_size > 4096 AND _body_size <= {max_size} AND _headers_size <= {inline_size}
-             THEN set_config('outbox_relay.room', (current_setting('outbox_relay.room')::int8 - _body_size - _headers_size)::text, true) END,
-        CASE WHEN _standing = 'due' THEN nullif((SELECT {schema}.flush_log()), true) END
+        CASE WHEN _standing <> 'due' OR NOT (SELECT {schema}.flush_log()) THEN NULL
+             WHEN _body_size + _headers_size > 4096 AND _body_size <= {max_size} AND _headers_size <= {inline_size}
+             THEN set_config('outbox_relay.room', (current_setting('outbox_relay.room')::int8 - _body_size - _headers_size)::text, true) END
 FROM (
     SELECT t.*,
            CASE WHEN current_setting('outbox_relay.room')::int8 < 0 THEN NULL
-                WHEN _state = 'discarded' OR NOT {is_ours} THEN 'not ours'
+                WHEN _discarded OR NOT {is_ours} THEN 'not ours'
                 WHEN _delivered THEN 'unmarked'
-                WHEN _state = 'dead' OR _due_at > clock_timestamp() THEN _state
+                WHEN _dead OR _due_at > clock_timestamp() THEN _state
                 WHEN _key = ($2::int8[])[width_bucket(_key, $2::int8[])] THEN 'passed'
                 ELSE 'due'
            END AS _standing
