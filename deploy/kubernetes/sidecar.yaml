@@ -31,7 +31,7 @@ spec:
             timeoutSeconds: 3
           resources: # see docs/performance.md
             requests: { cpu: 20m, memory: 32Mi }
-            limits: { memory: 256Mi }
+            limits: { memory: 384Mi }
           securityContext:
             runAsNonRoot: true
             runAsUser: 65532

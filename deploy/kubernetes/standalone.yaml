@@ -27,7 +27,7 @@ spec:
             httpGet: { path: /readyz, port: 9464 }
           resources: # see docs/performance.md
             requests: { cpu: 20m, memory: 32Mi }
-            limits: { memory: 256Mi }
+            limits: { memory: 384Mi }
           securityContext:
             runAsNonRoot: true
             runAsUser: 65532

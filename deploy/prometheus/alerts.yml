@@ -44,6 +44,22 @@ groups:
           summary: A memory or disk alarm on the broker is blocking publishers.
           runbook: docs/runbook.md#the-broker-is-blocked
 
+      - alert: OutboxDestinationShut
+        expr: max by (job, reason) (outbox_destinations_shut) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: A queue is full or silent, or an exchange is forbidden, and its rows are waiting.
+          runbook: docs/runbook.md#a-destination-is-shut
+
+      - alert: OutboxUnmarkedRows
+        expr: sum by (job) (rate(outbox_publish_failures_total{reason="unmarked"}[3m])) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The table keeps refusing to have delivered rows marked.
+          runbook: docs/runbook.md#rows-cannot-be-marked
+
       # The look back catches one job whose relays have all gone; `absent` catches the last job.
       - alert: OutboxNoActiveReplica
         expr: >
