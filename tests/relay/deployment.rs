@@ -24,12 +24,13 @@ async fn the_alerts_pass_their_unit_tests_and_each_has_a_runbook_entry() {
 
 /// The words that look like metrics, in the rules, the dashboard and the docs.
 fn named_metrics() -> BTreeSet<String> {
-    const NOT_METRICS: [&str; 6] = [
+    const NOT_METRICS: [&str; 7] = [
         "outbox_relay",
         "outbox_operator",
         "outbox_messages",
         "outbox_position",
         "outbox_wake_relay",
+        "outbox_note_change",
         "rabbitmq_prometheus",
     ];
     let docs = std::fs::read_dir(Path::new(ROOT).join("docs")).unwrap().map(|entry| entry.unwrap().path());

@@ -93,3 +93,23 @@ async fn the_demo_ends_with_a_tally_that_adds_up() {
     let demo = example(world.set("DEV_STATE", "set"), "demo", &[]).finish().await.succeeded().stdout;
     assert!(demo.contains("NO_ROUTE") && demo.contains("1001 orders, 1001 rows published, 1001 invoices"), "{demo}");
 }
+
+#[tokio::test]
+async fn the_quick_start_ends_with_a_message_that_arrives() {
+    let mut world = World::bare().await;
+    let block = include_str!("../../README.md").split("```sh\n").find(|block| block.contains("cargo install")).unwrap();
+    let lines = block.split("```").next().unwrap().lines().skip_while(|line| !line.starts_with("printf"));
+    let script = lines.collect::<Vec<_>>().join("\n").replace("/tmp/", "").replace("%2f", &world.name);
+    // The last command is repeated, in case two seconds are too few on a busy machine.
+    let (start, fetch) = script.split_once("sleep 2; ").unwrap();
+    let script = format!(
+        "set -e\n{start}trap 'kill $!' EXIT\nfetch() {{ {fetch}\n}}\nuntil fetch | grep order_id; do sleep 0.2; done"
+    );
+    let binaries = std::path::Path::new(env!("CARGO_BIN_EXE_outbox-relay")).parent().unwrap().display();
+    let api = crate::support::variable("DEV_MANAGEMENT_URL").replace("://", "://guest:guest@") + "/api";
+    world
+        .set("PATH", format!("{binaries}:{}:/usr/bin:/bin", crate::support::variable("PG_BIN")))
+        .set("RABBITMQ_API", api);
+    let output = world.spawn_program("/bin/bash", &["-c", &script]).finish().await.succeeded().stdout;
+    assert!(output.contains(r#""payload":"{\"order_id\": 991}""#), "{output}");
+}
