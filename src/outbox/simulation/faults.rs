@@ -10,6 +10,8 @@ use crate::{
     outbox::{Event, SinkState},
 };
 
+const TOMORROW: i64 = DATABASE_EPOCH + 86_400 * SECOND;
+
 impl World {
     pub(super) fn produce(&mut self) {
         let mut rows = Vec::new();
@@ -39,7 +41,11 @@ impl World {
                 route: route % ROUTES,
                 bytes: if self.random.u8(..30) == 0 { 5000 } else { self.random.usize(..100) },
                 nature,
-                available_at: if self.random.u8(..25) == 0 { self.later(5 * SECOND) } else { 0 },
+                available_at: match self.random.u8(..100) {
+                    0..4 => self.later(5 * SECOND),
+                    4 if self.scenario.edits != Edits::None => TOMORROW,
+                    _ => 0,
+                },
                 is_published: false,
                 record: None,
             };
@@ -77,8 +83,19 @@ impl World {
         let may_edit = |row: &Stored| self.scenario.edits == Edits::Any || row.available_at > database_time;
         let ids = self.table.pending(RowId::MIN, RowId::MAX).filter(|(_, row)| may_edit(row)).map(|(id, _)| id);
         let Some(id) = self.random.choice(ids.collect::<Vec<_>>()) else { return };
+        self.edit_row(id);
+    }
+
+    /// Only the notes about these can bring them, or their keys, back to the reader.
+    pub(super) fn cancel_or_advance_tomorrows_rows(&mut self) {
+        while let Some(id) = self.table.rows.iter().find(|(_, row)| row.available_at == TOMORROW).map(|(id, _)| *id) {
+            self.edit_row(id);
+        }
+    }
+
+    fn edit_row(&mut self, id: RowId) {
         let mut row = self.table.rows.remove(&id).expect("it is pending");
-        if row.available_at > database_time {
+        if row.available_at > DATABASE_EPOCH + self.now {
             self.table.changes.push((id, row.key));
         }
         row.version = self.table.new_xid() as u32;

@@ -179,6 +179,8 @@ impl World {
         while !self.table.open.is_empty() {
             self.end_a_transaction();
         }
+        self.run_for(SECOND);
+        self.cancel_or_advance_tomorrows_rows();
     }
 
     fn await_rows(&mut self, patience: Micros, promise: &str) {
