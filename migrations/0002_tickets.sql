@@ -1,5 +1,8 @@
 -- Relays of schema version 1 go on working beside these, and the grants that they had are enough.
 
+-- A relay takes this table before the others, and so must this, or the two could deadlock.
+DO $$ BEGIN LOCK TABLE {schema}.messages IN SHARE ROW EXCLUSIVE MODE; END $$;
+
 -- A record outlives its row's version, so it names the row by its own columns: `identity` has a
 -- hash for each of a few that do not change. Two identities agree if they do on the columns that they
 -- share, which lets a mapping change. A record of version 1 has only `stamp` until it is next tidied.
@@ -117,6 +120,35 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION {schema}.take_changes(slots bigint, most bigint) RETURNS SETOF {schema}.changes
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY DELETE FROM {schema}.changes WHERE ctid = ANY(ARRAY(
+        SELECT ctid FROM {schema}.changes WHERE (slots >> (coalesce(key_hash, id) & 63)::integer) & 1 = 1 LIMIT most
+    )) RETURNING *;
+END
+$$;
+
+-- Any error of an expression is now its row's, but for those that are about the server or the role.
+CREATE OR REPLACE FUNCTION {schema}.expression_error(source anyelement, fields text[], expressions text[])
+RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    field text;
+BEGIN
+    FOR i IN 1 .. cardinality(fields) LOOP
+        field := fields[i];
+        EXECUTE format('SELECT %s FROM (SELECT ($1).*) t', expressions[i]) USING source;
+    END LOOP;
+    RETURN NULL;
+EXCEPTION WHEN connection_exception OR invalid_transaction_state OR transaction_rollback OR insufficient_privilege
+    OR insufficient_resources OR object_not_in_prerequisite_state OR operator_intervention OR system_error THEN
+    RAISE;
+WHEN OTHERS OR assert_failure THEN
+    -- What Postgres puts in quotes is the row's own data.
+    RETURN format('%s: %s', field, rtrim(split_part(SQLERRM, '"', 1), ': '));
+END
+$$;
+
 -- Notifying commits take turns on one lock until they end, so at most one transaction may be between
 -- its NOTIFY and that end. The gate is taken at commit time, so a long transaction cannot keep it
 -- shut. The deferred trigger has a table of its own: pending events would keep the producer from
@@ -167,14 +199,14 @@ EXCEPTION WHEN lock_not_available THEN
 END
 $$;
 
--- None of these holds anything from a row but its id and its key's hash, and the schema's USAGE guards them.
-GRANT SELECT, INSERT, DELETE ON {schema}.changes TO PUBLIC;
+-- None of these gives away more of a row than its id and its key's hash, or allows a lock that a
+-- producer would wait for. The schema's USAGE guards them.
 GRANT UPDATE ON SEQUENCE {schema}.flushes TO PUBLIC;
 GRANT SELECT ON SEQUENCE {schema}.messages_id_seq TO PUBLIC;
 GRANT EXECUTE ON FUNCTION {schema}.is_same_row, {schema}.row_state, {schema}.renew_lease, {schema}.flush_log,
-    {schema}.mark_each, {schema}.note_change, {schema}.hush TO PUBLIC;
+    {schema}.mark_each, {schema}.note_change, {schema}.take_changes, {schema}.hush TO PUBLIC;
 
--- Last, as these wait for the producers. A wake-up trigger that was dropped or disabled stays so.
+-- A wake-up trigger that was dropped or disabled stays so.
 DO $$ BEGIN
     IF EXISTS (SELECT FROM pg_trigger WHERE tgrelid = '{schema}.messages'::regclass AND tgname = 'outbox_wake_relay' AND tgenabled = 'O') THEN
         CREATE OR REPLACE TRIGGER outbox_wake_relay AFTER INSERT ON {schema}.messages FOR EACH STATEMENT

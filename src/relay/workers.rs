@@ -150,8 +150,8 @@ async fn read(store: &mut Store, telemetry: &Telemetry, read: Read) -> Event {
 
 async fn write(store: &mut Store, telemetry: &Telemetry, write: Write) -> Event {
     let written = telemetry.report(Job::Marking, store.write(&write).await);
-    for (id, _, error) in written.iter().flat_map(|written| &written.refused) {
-        telemetry.mark_refused(*id, error);
+    for (id, ..) in written.iter().flat_map(|written| &written.refused) {
+        telemetry.mark_refused(*id);
     }
     Event::Written(written)
 }

@@ -187,10 +187,11 @@ impl Telemetry {
         }
     }
 
-    pub fn mark_refused(&self, id: RowId, error: &str) {
+    /// The error is left out: a trigger can put anything in it.
+    pub fn mark_refused(&self, id: RowId) {
         self.metrics.failures.with_label_values(&[Reason::Unmarked.name()]).inc();
         if self.should_log("a row cannot be marked") {
-            tracing::warn!(error, "row {id} is confirmed but cannot be marked; only the mark is tried again");
+            tracing::warn!("row {id} is confirmed but cannot be marked; see `outbox-relay failed show {id}`");
         }
     }
 

@@ -264,3 +264,29 @@ async fn a_command_without_the_tables_settings_asks_for_them() {
         world.command(&[command]).await.failed_with(1, "OUTBOX_CONFIG");
     }
 }
+
+#[tokio::test]
+async fn an_expression_that_raises_an_unusual_error_fails_its_row_alone() {
+    let mut world = adopted(MARKS[0]).await;
+    world.sql(r#"INSERT INTO "Events" ("Topic", body) VALUES ('ok', '999999'), ('ok', lo_from_bytea(0, '2'))"#).await;
+    world.set("table.columns.payload", "lo_get(body::oid)").relay_all().await.failed_with(1, "1 row failed");
+    assert_eq!(world.received().await, [2]);
+}
+
+#[tokio::test]
+async fn a_large_row_that_is_dead_unread_does_not_let_later_rows_overtake() {
+    let mut world = adopted(MARKS[0]).await;
+    world.sql(&insertion("later", "n", 1, 2)).await;
+    world
+        .sql(
+            r#"INSERT INTO "Events" (aggregate, body) VALUES ('1', json_build_object('number', repeat('x', 5000000)))"#,
+        )
+        .await;
+    world.sql(&insertion("ok", "2", 3, 3)).await;
+    let _relay = world.set("retry.initial_backoff", "1h").set("relay.sweep_interval", "1h").relay();
+    world.number_becomes("SELECT count(*) FROM outbox.failures", 2).await;
+    world.bind("inbox", "events", "later").await;
+    world.command(&["failed", "retry", "--all"]).await.succeeded();
+    world.number_becomes(UNSENT, 1).await;
+    assert_eq!(world.received().await.iter().filter(|&&number| number > 1).collect::<Vec<_>>(), [&2, &3]);
+}

@@ -17,6 +17,7 @@ pub const FIRST_PAGE_ROWS: usize = 16;
 const CENSUS_INTERVAL: Micros = 250 * MILLISECOND;
 const CROWDED_CENSUS_INTERVAL: Micros = 20 * MILLISECOND;
 const CHANGES_INTERVAL: Micros = 700 * MILLISECOND;
+const CHANGES_PAUSE: Micros = 20 * MILLISECOND;
 const NEWEST_INTERVAL: Micros = 50 * MILLISECOND;
 /// At this rate polls are as quick as wake-ups.
 const HUSH_ROWS: usize = 75;
@@ -157,6 +158,11 @@ impl Pace {
 
     pub fn changes_now(&mut self) {
         self.changes_at = LONG_AGO;
+    }
+
+    /// The pause leaves the connection to the rows.
+    pub fn changes_are_left(&mut self, now: Micros) {
+        self.changes_at = now + CHANGES_PAUSE;
     }
 
     /// Often enough that the read which follows still falls within a poll interval.

@@ -50,7 +50,7 @@ impl Reader {
             }
             (Read::Changes { limit, .. }, Reply::Changes(changes)) => {
                 if changes.len() >= limit {
-                    self.pace.changes_now();
+                    self.pace.changes_are_left(now);
                 }
                 for (id, key) in changes {
                     // Timers are bounded and paced, as a command can name any number of rows.

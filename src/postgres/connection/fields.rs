@@ -15,6 +15,10 @@ impl<'row> Fields<'row> {
         Self { row, index: 0 }
     }
 
+    pub fn at_last(row: &'row PgRow) -> Self {
+        Self { row, index: row.len() - 1 }
+    }
+
     pub fn of_first(rows: &'row [PgRow]) -> Result<Self> {
         rows.first().map(Self::of).context("the database returned no row")
     }

@@ -62,9 +62,10 @@ pub fn code_of(error: &anyhow::Error) -> &str {
     error.downcast_ref::<ServerError>().map_or("", |error| &error.code)
 }
 
-/// Whether the error is about the values in some row.
+/// Whether the error could be about the values in some row, and not about the server or the role.
 pub fn is_data_error(error: &anyhow::Error) -> bool {
-    ["21", "22", "23", "54", "P0"].iter().any(|class| code_of(error).starts_with(class))
+    const OTHERS: [&str; 10] = ["08", "25", "26", "28", "40", "42501", "53", "55", "57", "58"];
+    !(code_of(error).is_empty() || OTHERS.iter().any(|class| code_of(error).starts_with(class)))
 }
 
 pub fn describe(error: sqlx::Error) -> anyhow::Error {
@@ -235,7 +236,7 @@ impl Session {
     /// A client that stops taking rows must not keep the table locked, and no statement or transaction
     /// timeout interrupts a blocked send. TCP's own does.
     fn run_settings(&self, statement: &Statement) -> String {
-        let guard = format!("SET LOCAL tcp_user_timeout = {};", self.deadline.as_millis() / 2 + 1);
+        let guard = format!("SET LOCAL tcp_user_timeout = {};", self.address.database.timeout.as_millis() / 2 + 1);
         format!("{}{INDEX_PLANS}{}", self.settings(), if statement.is_bulky { &guard } else { "" })
     }
 

@@ -31,7 +31,7 @@ impl Store {
                 Reply::Hints(Hints { beyond_horizon: None, ..hints })
             }
             Read::Changes { limit, slots } => {
-                let build = |sql: &Sql<'_>| sql.render(include_str!("changes.sql"), &[]);
+                let build = |sql: &Sql<'_>| sql.render("SELECT * FROM {schema}.take_changes($1::int8, $2::int8)", &[]);
                 let rows = self.run("changes", build, &[(*slots as i64).into(), (*limit).into()]).await?;
                 let change = |mut fields: Fields<'_>| Ok((fields.take()?, fields.take()?));
                 Reply::Changes(rows.iter().map(Fields::of).map(change).collect::<Result<_>>()?)

@@ -1,5 +1,7 @@
 //! Reads rows with their messages.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, bail, ensure};
 use sqlx::postgres::PgRow;
 
@@ -14,6 +16,7 @@ use crate::{
     },
 };
 
+const SLOWEST_BYTES_A_SECOND: usize = 500_000;
 const LARGE_PAGE_BYTES: usize = 1 << 20;
 
 impl Store {
@@ -27,11 +30,19 @@ impl Store {
         let mut page = heading_of(&heading).inspect_err(|_| self.session.disconnect())?;
         for row in rows {
             let (mut found, missing_bytes) = self.found(&row, page.server)?;
-            if let (Standing::Due(row), Some(bytes)) = (&mut found.standing, missing_bytes) {
-                row.message.body = self.large_body(row.ticket, bytes).await?;
+            if let (Standing::Due(due), Some(bytes)) = (&mut found.standing, missing_bytes) {
+                due.message.body = self.large_body(due.ticket, bytes).await?;
+                // It was changed meanwhile, and is to be read again.
+                if due.message.body.is_empty() {
+                    found.standing = Standing::Scheduled(0);
+                }
             }
             page.bytes += found.bytes();
             page.rows.push(found);
+            // The statement's own count decides whether it left rows out.
+            if Fields::at_last(&row).take::<Option<&str>>()?.is_some_and(|room| room.starts_with('-')) {
+                page.bytes = page.bytes.max(max_bytes + 1);
+            }
         }
         if page.bytes > LARGE_PAGE_BYTES {
             self.session.shrink_buffers();
@@ -49,11 +60,13 @@ impl Store {
             body.extend(const_hex::decode(Fields::of(&row).take_bytes()?.unwrap_or_default())?);
             Ok(())
         };
-        self.session
-            .stream("", &statement, &[ticket.id.into(), ticket.version.into(), ticket.server.into()], append)
-            .await?;
-        ensure!(!body.is_empty(), "row {} was changed while it was being read", ticket.id);
-        Ok(body)
+        let (arguments, usual) =
+            ([ticket.id.into(), ticket.version.into(), ticket.server.into()], self.settings.database.timeout);
+        // On a slow link the row would otherwise never be read, nor any row after it.
+        self.session.set_deadline(usual + Duration::from_secs((bytes / SLOWEST_BYTES_A_SECOND) as u64));
+        let streamed = self.session.stream("", &statement, &arguments, append).await;
+        self.session.set_deadline(usual);
+        streamed.map(|()| body)
     }
 
     /// Also returns the size of a body that is still to be read.

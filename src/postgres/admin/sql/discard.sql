@@ -14,7 +14,5 @@ WITH _dead AS MATERIALIZED (
 ), _recorded AS (
     INSERT INTO {schema}.discarded (id, attempts, reason, last_error, original)
     SELECT _id, attempts, reason, last_error, _original FROM _chosen
-), _noted AS (
-    INSERT INTO {schema}.changes SELECT _id, _key FROM _chosen WHERE _key IS NOT NULL
 ), {removal}
-SELECT count(*) FROM _chosen
+SELECT count(*), count(CASE WHEN _key IS NOT NULL THEN {schema}.note_change(_id, _key) END) FROM _chosen

@@ -13,9 +13,11 @@ WITH _page AS MATERIALIZED (
     UPDATE {table} t SET {unmark}
     WHERE {position} = ANY(ARRAY(SELECT _id FROM _page WHERE _chosen AND NOT $8::bool)) AND ({pending}) IS NOT TRUE
     RETURNING {position} AS _id, {key} AS _key
-), _noted AS (
-    INSERT INTO {schema}.changes SELECT min(_id), _key FROM _unmarked GROUP BY _key, CASE WHEN _key IS NULL THEN _id END
+), _notes AS (
+    SELECT min(_id) AS _id, _key FROM _unmarked GROUP BY _key, CASE WHEN _key IS NULL THEN _id END
 ), _cleared AS (
     DELETE FROM {schema}.failures WHERE id = ANY(ARRAY(SELECT _id::int8 FROM _page WHERE _chosen AND NOT $8::bool))
 )
-SELECT CASE WHEN count(*) = $2::int8 THEN max(_id)::int8 END, count(*) FILTER (WHERE _chosen) FROM _page
+SELECT CASE WHEN count(*) = $2::int8 THEN max(_id)::int8 END, count(*) FILTER (WHERE _chosen),
+       (SELECT count({schema}.note_change(_id, _key)) FROM _notes)
+FROM _page

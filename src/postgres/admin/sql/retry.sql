@@ -7,9 +7,8 @@ WITH retried AS (
         new_routing_key = CASE WHEN {is_adopted} THEN coalesce($3::text, new_routing_key) END
     WHERE id = ANY($1::int8[]) AND NOT discarded AND (delivered_version IS NULL OR coalesce($2::text, $3::text) IS NULL)
     RETURNING id, key_hash
-), noted AS (
+), notes AS (
 -- A row of ours may have been given another key since it failed.
-    INSERT INTO {schema}.changes
     SELECT id, key_hash FROM retried
     UNION
     SELECT id, hashtextextended(ordering_key, 0) FROM {schema}.messages
@@ -19,4 +18,4 @@ WITH retried AS (
     WHERE NOT {is_adopted} AND coalesce($2::text, $3::text) IS NOT NULL
       AND id = ANY(ARRAY(SELECT id FROM retried)) AND published_at IS NULL
 )
-SELECT count(*) FROM retried
+SELECT count(*), (SELECT count({schema}.note_change(id, key_hash)) FROM notes) FROM retried
