@@ -130,19 +130,29 @@ pub enum Outcome {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
     Exchange,
+    /// The routing keys that differ only in words with digits, as `order.991.paid` and `order.7.paid`.
+    /// They are likely to share a queue, though nothing says so.
+    Family,
     Route,
 }
 
 impl Scope {
-    pub const ALL: [Self; 2] = [Self::Exchange, Self::Route];
+    pub const ALL: [Self; 3] = [Self::Exchange, Self::Family, Self::Route];
 
     pub fn destination_of(self, message: &Message) -> DestinationId {
         let exchange = xxh3_64(message.exchange.as_bytes());
         match self {
             Self::Exchange => exchange,
+            Self::Family => exchange.rotate_left(2) ^ xxh3_64(family_of(&message.routing_key).as_bytes()),
             Self::Route => exchange.rotate_left(1) ^ xxh3_64(message.routing_key.as_bytes()),
         }
     }
+}
+
+pub fn family_of(routing_key: &str) -> String {
+    let words =
+        routing_key.split('.').map(|word| if word.bytes().any(|byte| byte.is_ascii_digit()) { "*" } else { word });
+    words.collect::<Vec<_>>().join(".")
 }
 
 /// A hash. Two destinations that collide are shut together, which is safe.
@@ -152,7 +162,7 @@ pub type DestinationId = u64;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Shut {
     pub exchange: String,
-    /// `None` means every routing key.
+    /// One, or a family of them. `None` means all.
     pub routing_key: Option<String>,
     pub reason: Reason,
 }
@@ -166,7 +176,11 @@ impl Shut {
     }
 
     pub fn covers(&self, exchange: &str, routing_key: &str) -> bool {
-        self.exchange == exchange && self.routing_key.as_deref().is_none_or(|key| key == routing_key)
+        self.exchange == exchange
+            && self
+                .routing_key
+                .as_deref()
+                .is_none_or(|key| key == routing_key || (key.contains('*') && key == family_of(routing_key)))
     }
 }
 

@@ -191,7 +191,8 @@ impl Blame {
             connection.alone = Some(id);
             (connection.paused_until, connection.isolating_since) = (now + OBJECTION_TIME, None);
         }
-        let ([exchange, route], bytes) = (Scope::ALL.map(|scope| scope.destination_of(message)), message.body.len());
+        let ([exchange, route], bytes) =
+            ([Scope::Exchange, Scope::Route].map(|scope| scope.destination_of(message)), message.body.len());
         connection.solos[channel - 1] = Solo::Busy(Trial { id, since: now, exchange, route, bytes });
     }
 

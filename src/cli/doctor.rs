@@ -259,6 +259,10 @@ fn check_replicas(findings: &mut Findings, survey: &Survey) {
         ),
         _ => findings.ok("replicas", format!("{active} publishing, {} standing by", survey.replicas.len() - active)),
     }
+    if survey.unlisted_shut() > 0 {
+        let finding = format!("{} more are shut than are listed here", survey.unlisted_shut());
+        findings.add(Level::Fault, "destinations", finding, "mend those that are listed, which may share their queue");
+    }
     for ShutReport { destination, waiting } in &survey.shut {
         let finding =
             format!("{destination} is shut ({}), with {} waiting", destination.reason, output::rows(*waiting));

@@ -152,7 +152,10 @@ async fn discard(store: &mut Store, change: &Change, ids: &[RowId]) -> Result<()
     match ids.len() as u64 - discarded {
         0 => Ok(()),
         left => {
-            bail!("{} not discarded: sent or retried meanwhile; `failed list` shows what is left", output::rows(left))
+            bail!(
+                "{} not discarded: delivered already, or sent or retried meanwhile; `failed list` shows what is left",
+                output::rows(left)
+            )
         }
     }
 }

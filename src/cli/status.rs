@@ -32,6 +32,7 @@ pub async fn execute(settings: Arc<Settings>, format: Format) -> Result<()> {
     report["oldest_pending_age_seconds"] = json!(survey.oldest_age_seconds);
     report["replicas"] = json!(replicas);
     report["shut"] = json!(survey.shut);
+    report["unlisted_shut"] = json!(survey.unlisted_shut());
     report["failures"] = json!(survey.failures);
     let held_key =
         |&(row, held): &(&RowReport, u64)| json!({ "ordering_key": row.ordering_key, "held": held, "held_by": row });
@@ -86,6 +87,9 @@ fn print_text(survey: &Survey, replicas: &[ReplicaReport], holders: &[(&RowRepor
         };
         let header = ["SHUT EXCHANGE", "ROUTING KEY", "REASON", "WAITING", "TO MEND"];
         print(format!("\n{}", table(header, survey.shut.iter().map(line))))?;
+        if survey.unlisted_shut() > 0 {
+            print(format!("and {} more", survey.unlisted_shut()))?;
+        }
     }
     if !holders.is_empty() {
         let holder = |&(row, held): &(&RowReport, u64)| {

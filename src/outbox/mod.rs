@@ -159,6 +159,7 @@ impl Outbox {
             Event::Inserted => self.reader.wake(),
             Event::Changed => {
                 self.reader.expect_changes();
+                self.window.probe_soon(now);
                 self.lease.beat_now();
             }
             Event::WakeupsWork(work) => self.reader.set_wakeups(work),

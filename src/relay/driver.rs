@@ -80,12 +80,13 @@ impl Driver {
     }
 
     fn report(&self) -> Report {
-        let board = self.telemetry.board();
+        let (board, shut) = (self.telemetry.board(), self.outbox.shut());
         Report {
             problem: board.problem(),
             has_broker: Some(!board.errors.contains_key(&Job::Broker)),
             is_blocked: board.blocked_reason.is_some(),
-            shut: self.outbox.shut().into_iter().take(REPORTED_DESTINATIONS).cloned().collect(),
+            shut_count: shut.len(),
+            shut: shut.into_iter().take(REPORTED_DESTINATIONS).cloned().collect(),
             resending: self.outbox.resending(),
         }
     }

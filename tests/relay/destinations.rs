@@ -133,3 +133,38 @@ async fn a_broker_that_drops_every_connection_is_an_outage() {
     is_dropping.store(false, SeqCst);
     world.unpublished_becomes(0).await;
 }
+
+#[tokio::test]
+async fn a_silent_queue_with_a_routing_key_for_each_row_is_left_behind_as_one() {
+    let mut world = World::new().await;
+    world.queue("quiet", "quorum", &[]).await;
+    world.bind("quiet", "events", "quiet.*").await;
+    let relay = world.set("broker.confirm_timeout", "1h").set("relay.sweep_interval", "1h").relay();
+    world.insert_routed("'quiet.0'", 0, 0, 0).await;
+    world.unpublished_becomes(0).await;
+    world.set_silent("quiet", true).await;
+    world.insert_routed("CASE n % 10 WHEN 0 THEN 'ok.' ELSE 'quiet.' END || n", 1, 10_000, 0).await;
+    world.unpublished_becomes(9000).await;
+    assert!(relay.metric("outbox_broker_connections_total").await <= 3.0);
+    assert!(relay.metric("outbox_destinations_shut{reason=\"timeout\"}").await <= 6.0);
+
+    world.set_silent("quiet", false).await;
+    world.unpublished_becomes(0).await;
+}
+
+#[tokio::test]
+async fn a_queue_that_drains_does_not_wait_for_the_many_routing_keys_of_one_that_is_still_full() {
+    let mut world = World::new().await;
+    for name in ["a", "b"] {
+        world.limited_queue(name, 0, &format!("{name}.*")).await;
+    }
+    world.insert_routed("CASE WHEN n <= 1500 THEN 'a.' ELSE 'b.' END || n", 1, 1520, 0).await;
+    let relay = world.set("retry.initial_backoff", "1h").set("relay.sweep_interval", "1h").relay();
+    world.number_becomes("SELECT count(*) FROM outbox.failures", 1520).await;
+    relay.logs("commits wake the relay").await;
+    eventually("status counts them", async || world.status().await["unlisted_shut"] == 1500).await;
+    world.bind("inbox", "events", "b.*").await;
+    world.unbind("b", "events", "b.*").await;
+    world.command(&["failed", "retry", "1520"]).await.succeeded();
+    world.unpublished_becomes(1500).await;
+}

@@ -25,7 +25,9 @@ pub struct Report {
     pub problem: Option<String>,
     pub has_broker: Option<bool>,
     pub is_blocked: bool,
+    /// Those with the most rows waiting, and how many there are in all.
     pub shut: Vec<Shut>,
+    pub shut_count: usize,
     /// Rows that failed before and are on their way again. It is too late to discard them.
     pub resending: Vec<RowId>,
 }

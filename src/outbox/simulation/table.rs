@@ -236,7 +236,7 @@ impl Table {
                     } else {
                         exchange_of(row.route)
                     },
-                    routing_key: row.route.to_string(),
+                    routing_key: if row.route < 7 { row.route.to_string() } else { "alone".into() },
                     body: vec![0; row.bytes],
                     ttl_ms: Some(row.content as i64),
                     ..Message::default()

@@ -1,22 +1,26 @@
 //! Which destinations are shut, the lanes that wait for them, and when each is probed.
 //!
 //! Nothing tells which routing keys lead to one queue, so each is a destination of its own. When
-//! many of an exchange are shut, a few *scouts* are probed at each backoff and the *crowd* only
-//! rarely. Each probe that gets through then brings two more forward.
+//! many of a family are shut, a few *scouts* are probed at each backoff and the *crowd* only rarely.
+//! Each probe that gets through then brings two more forward. Trying a silent one costs the others
+//! dearly, so after a few the whole family is shut, but for the *trusted* routes that are known to work.
 
 use std::collections::{BTreeSet, VecDeque};
 
 use rustc_hash::FxHashMap;
 
-use super::gate::{Gate, State};
+use super::gate::{Gate, Kin, State};
 use crate::{
     message::{
         DestinationId, Failure, LaneId, MILLISECOND, Message, Micros, Outcome, Reason, Row, SECOND, Scope, Shut,
+        family_of,
     },
     outbox::Policy,
 };
 
 const SCOUTS: usize = 4;
+const SCOUTS_OF_AN_EXCHANGE: usize = 32;
+const SILENT_ROUTES: usize = 4;
 /// A destination with this many lanes waiting is a fixed route, and so always a scout.
 const BUSY_LANES: usize = 16;
 const CROWD_PROBE_INTERVAL: Micros = 100 * MILLISECOND;
@@ -44,9 +48,9 @@ pub struct Destinations {
     random: fastrand::Rng,
     gates: FxHashMap<DestinationId, Gate>,
     alarms: BTreeSet<(Micros, DestinationId)>,
-    /// Shut gates, each after its exchange.
-    scouts: BTreeSet<(DestinationId, DestinationId)>,
-    crowd: BTreeSet<(DestinationId, DestinationId)>,
+    scouts: BTreeSet<(Kin, DestinationId)>,
+    crowd: BTreeSet<(Kin, DestinationId)>,
+    silent: BTreeSet<(Kin, DestinationId)>,
     next_crowd_probe_at: Micros,
     probes: usize,
     waiting_lanes: usize,
@@ -62,6 +66,7 @@ impl Destinations {
             alarms: BTreeSet::new(),
             scouts: BTreeSet::new(),
             crowd: BTreeSet::new(),
+            silent: BTreeSet::new(),
             next_crowd_probe_at: 0,
             probes: 0,
             waiting_lanes: 0,
@@ -73,9 +78,9 @@ impl Destinations {
         self.gates.is_empty()
     }
 
-    pub fn passage(&self, message: &Message) -> Passage {
+    pub fn passage(&self, message: &Message, is_trusted: bool) -> Passage {
         let mut passage = Passage::Open;
-        for (id, gate) in self.ids_of(message).filter_map(|(_, id)| Some((id, self.gates.get(&id)?))) {
+        for (id, gate) in self.ids_of(message, is_trusted).filter_map(|(_, id)| Some((id, self.gates.get(&id)?))) {
             match gate.state {
                 State::Ajar { .. } if self.probes < MAX_PROBES => passage = Passage::Probe(gate.destination.reason),
                 State::Opening { rows, unconfirmed, .. } if unconfirmed >= rows => return Passage::Later,
@@ -86,8 +91,8 @@ impl Destinations {
         passage
     }
 
-    pub fn sent(&mut self, row: &Row) {
-        for (_, id) in self.ids_of(&row.message) {
+    pub fn sent(&mut self, row: &Row, is_trusted: bool) {
+        for (_, id) in self.ids_of(&row.message, is_trusted) {
             match self.gates.get_mut(&id).map(|gate| &mut gate.state) {
                 Some(State::Ajar { .. }) => self.enter(id, State::Probing(row.ticket.id), None),
                 Some(State::Opening { unconfirmed, .. }) => *unconfirmed += 1,
@@ -97,15 +102,19 @@ impl Destinations {
     }
 
     /// Returns the gate that the row is now to wait at, if there is room for one.
-    pub fn answered(&mut self, now: Micros, row: &Row, outcome: &Outcome) -> Option<DestinationId> {
+    pub fn answered(&mut self, now: Micros, row: &Row, is_trusted: bool, outcome: &Outcome) -> Option<DestinationId> {
         let fault =
             if let Outcome::DestinationFault(scope, failure) = outcome { Some((*scope, failure)) } else { None };
-        for (scope, id) in self.ids_of(&row.message) {
+        let fault = fault.map(|(scope, failure)| match failure.reason {
+            Reason::Timeout => (self.scope_of_silence(&row.message, is_trusted), failure),
+            _ => (scope, failure),
+        });
+        for (scope, id) in self.ids_of(&row.message, is_trusted) {
             let Some(gate) = self.gates.get_mut(&id).filter(|_| fault.is_none_or(|fault| fault.0 != scope)) else {
                 continue;
             };
-            let is_inconclusive =
-                *outcome == Outcome::LinkFault || fault.is_some_and(|fault| fault.0 == Scope::Exchange);
+            let is_inconclusive = *outcome == Outcome::LinkFault
+                || fault.is_some_and(|(scope, failure)| scope == Scope::Exchange || failure.reason == Reason::Timeout);
             match gate.state {
                 State::Overdue => self.open(now, id, self.policy.window_rows),
                 State::Probing(probe) if probe != row.ticket.id => {}
@@ -137,8 +146,9 @@ impl Destinations {
     }
 
     /// Shuts the row's route until one of its rows has an answer.
-    pub fn overdue(&mut self, row: &Row) -> Option<DestinationId> {
-        let id = self.gate_for(Scope::Route, &row.message, &Failure::new(Reason::Timeout, "confirms are overdue"))?;
+    pub fn overdue(&mut self, row: &Row, is_trusted: bool) -> Option<DestinationId> {
+        let scope = self.scope_of_silence(&row.message, is_trusted);
+        let id = self.gate_for(scope, &row.message, &Failure::new(Reason::Timeout, "confirms are overdue"))?;
         if let Some(gate) = self.gates.get_mut(&id).filter(|gate| !gate.is_shut()) {
             gate.destination.reason = Reason::Timeout;
             self.enter(id, State::Overdue, None);
@@ -199,9 +209,36 @@ impl Destinations {
         gates.into_iter().map(|(_, gate)| &gate.destination).collect()
     }
 
-    fn ids_of<'a>(&self, message: &'a Message) -> impl Iterator<Item = (Scope, DestinationId)> + use<'a> {
+    /// An operator expects a command to take effect now.
+    pub fn probe_soon(&mut self, now: Micros) {
+        let is_resting = |id: &DestinationId| self.gates[id].state == State::Shut;
+        for id in self.scouts.iter().map(|&(_, id)| id).filter(is_resting).collect::<Vec<_>>() {
+            self.enter(id, State::Shut, Some(now));
+        }
+    }
+
+    fn scope_of_silence(&self, message: &Message, is_trusted: bool) -> Scope {
+        let (kin, route) = (kin_of(message), Scope::Route.destination_of(message));
+        let is_one_too_many =
+            members(&self.silent, kin).nth(SILENT_ROUTES - 1).is_some() || self.gates.contains_key(&kin.1);
+        if is_one_too_many && !is_trusted && !self.silent.contains(&(kin, route)) {
+            Scope::Family
+        } else {
+            Scope::Route
+        }
+    }
+
+    fn ids_of<'a>(
+        &self,
+        message: &'a Message,
+        is_trusted: bool,
+    ) -> impl Iterator<Item = (Scope, DestinationId)> + use<'a> {
         let scopes = if self.gates.is_empty() { 0 } else { Scope::ALL.len() };
-        Scope::ALL.into_iter().take(scopes).map(|scope| (scope, scope.destination_of(message)))
+        Scope::ALL
+            .into_iter()
+            .take(scopes)
+            .filter(move |&scope| !(is_trusted && scope == Scope::Family))
+            .map(|scope| (scope, scope.destination_of(message)))
     }
 
     /// A new gate starts wide open.
@@ -214,11 +251,15 @@ impl Destinations {
             state: State::Opening { rows: self.policy.window_rows, unconfirmed: 0, confirms: 0 },
             destination: Shut {
                 exchange: message.exchange.clone(),
-                routing_key: (scope == Scope::Route).then(|| message.routing_key.clone()),
+                routing_key: match scope {
+                    Scope::Exchange => None,
+                    Scope::Family => Some(family_of(&message.routing_key)),
+                    Scope::Route => Some(message.routing_key.clone()),
+                },
                 reason: failure.reason,
             },
             error: failure.error.clone(),
-            exchange: Scope::Exchange.destination_of(message),
+            kin: kin_of(message),
             failures: 0,
             safe_rows: usize::MAX,
             waiting: VecDeque::new(),
@@ -232,13 +273,15 @@ impl Destinations {
 
     fn shut(&mut self, now: Micros, id: DestinationId, pause: Micros) {
         let gate = self.gates.get_mut(&id).expect("only a gate can be shut");
-        let scouts = self.scouts.range((gate.exchange, 0)..=(gate.exchange, DestinationId::MAX)).take(SCOUTS).count();
-        gate.is_scout |= scouts < SCOUTS || gate.waiting.len() >= BUSY_LANES;
+        let of_exchange = self.scouts.range(((gate.kin.0, 0), 0)..).take_while(|(kin, _)| kin.0 == gate.kin.0);
+        let is_needed = members(&self.scouts, gate.kin).nth(SCOUTS - 1).is_none()
+            && of_exchange.take(SCOUTS_OF_AN_EXCHANGE).count() < SCOUTS_OF_AN_EXCHANGE;
+        gate.is_scout |= is_needed || id == gate.kin.1 || gate.waiting.len() >= BUSY_LANES;
         if gate.is_scout {
-            self.scouts.insert((gate.exchange, id));
+            self.scouts.insert((gate.kin, id));
             return self.enter(id, State::Shut, Some(now + pause));
         }
-        let place = (gate.exchange, id);
+        let place = (gate.kin, id);
         self.next_crowd_probe_at = (self.next_crowd_probe_at + CROWD_PROBE_INTERVAL).max(now + self.policy.backoff.max);
         self.enter(id, State::Shut, Some(self.next_crowd_probe_at));
         self.crowd.insert(place);
@@ -246,12 +289,13 @@ impl Destinations {
 
     fn open(&mut self, now: Micros, id: DestinationId, rows: usize) {
         let gate = self.gates.get_mut(&id).expect("only a gate can be opened");
-        let exchange = gate.exchange;
+        let kin = gate.kin;
         (gate.failures, gate.is_scout, gate.opened_at) = (0, false, now);
-        self.scouts.remove(&(exchange, id));
+        self.scouts.remove(&(kin, id));
         self.enter(id, State::Opening { rows, unconfirmed: 0, confirms: 0 }, Some(now));
-        let neighbours = self.crowd.range((exchange, 0)..=(exchange, DestinationId::MAX)).take(2);
-        for neighbour in neighbours.map(|&(_, id)| id).collect::<Vec<_>>() {
+        // Those of its family come first, and then those of its exchange.
+        let others = self.crowd.range(((kin.0, 0), 0)..).take_while(|(other, _)| other.0 == kin.0).map(|&(_, id)| id);
+        for neighbour in members(&self.crowd, kin).chain(others).take(2).collect::<Vec<_>>() {
             self.enter(neighbour, State::Shut, Some(now));
         }
         if self.crowd.is_empty() {
@@ -286,7 +330,8 @@ impl Destinations {
     fn remove(&mut self, id: DestinationId) {
         self.enter(id, State::Shut, None);
         if let Some(gate) = self.gates.remove(&id) {
-            self.scouts.remove(&(gate.exchange, id));
+            self.scouts.remove(&(gate.kin, id));
+            self.silent.remove(&(gate.kin, id));
         }
     }
 
@@ -296,10 +341,22 @@ impl Destinations {
         self.probes -= usize::from(matches!(gate.state, State::Probing(_)));
         self.probes += usize::from(matches!(state, State::Probing(_)));
         gate.state = state;
-        self.crowd.remove(&(gate.exchange, id));
+        match gate.is_shut() && gate.destination.reason == Reason::Timeout {
+            true => self.silent.insert((gate.kin, id)),
+            false => self.silent.remove(&(gate.kin, id)),
+        };
+        self.crowd.remove(&(gate.kin, id));
         if let Some(at) = std::mem::replace(&mut gate.alarm, alarm) {
             self.alarms.remove(&(at, id));
         }
         self.alarms.extend(alarm.map(|at| (at, id)));
     }
+}
+
+fn kin_of(message: &Message) -> Kin {
+    (Scope::Exchange.destination_of(message), Scope::Family.destination_of(message))
+}
+
+fn members(gates: &BTreeSet<(Kin, DestinationId)>, kin: Kin) -> impl Iterator<Item = DestinationId> {
+    gates.range((kin, 0)..=(kin, DestinationId::MAX)).map(|&(_, id)| id)
 }

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::{
-    message::{DestinationId, MILLISECOND, Micros, Row, RowId, SECOND, Scope},
+    message::{DestinationId, MILLISECOND, Message, Micros, Row, RowId, SECOND, Scope},
     outbox::Policy,
 };
 
@@ -20,6 +20,7 @@ pub struct Flight {
     pub bytes: usize,
     pub digest: u64,
     pub sent_at: Micros,
+    pub is_trusted: bool,
     number: u64,
     route: DestinationId,
     is_probe: bool,
@@ -61,12 +62,13 @@ impl Flights {
         self.flights.values().map(|flight| &*flight.row)
     }
 
-    pub fn add(&mut self, now: Micros, row: Box<Row>, bytes: usize, digest: u64, is_probe: bool) {
+    pub fn add(&mut self, now: Micros, row: Box<Row>, bytes: usize, digest: u64, is_probe: bool, is_trusted: bool) {
         self.sent += 1;
         self.bytes += bytes;
         let (number, route) = (self.sent, Scope::Route.destination_of(&row.message));
         let (is_overdue, is_recalled) = (false, false);
-        let flight = Flight { row, bytes, digest, sent_at: now, number, route, is_probe, is_overdue, is_recalled };
+        let flight =
+            Flight { row, bytes, digest, sent_at: now, is_trusted, number, route, is_probe, is_overdue, is_recalled };
         self.flights.insert(flight.row.ticket.id, flight);
     }
 
@@ -79,8 +81,15 @@ impl Flights {
                 self.confirmed.clear();
             }
             self.confirmed.insert(flight.route, flight.number);
+        } else if flight.is_recalled {
+            self.confirmed.remove(&flight.route);
         }
         flight
+    }
+
+    /// Whether its route has confirmed a publish, and has not been silent since.
+    pub fn trusts(&self, message: &Message) -> bool {
+        self.confirmed.contains_key(&Scope::Route.destination_of(message))
     }
 
     pub fn restart_clocks(&mut self, now: Micros) {
@@ -92,8 +101,8 @@ impl Flights {
     }
 
     /// The publishes whose confirms cannot be expected soon.
-    pub fn late(&self) -> impl Iterator<Item = &Row> {
-        self.flights.values().filter(|flight| flight.is_probe || flight.is_overdue).map(|flight| &*flight.row)
+    pub fn late(&self) -> impl Iterator<Item = &Flight> {
+        self.flights.values().filter(|flight| flight.is_probe || flight.is_overdue)
     }
 
     /// Returns the publishes to give up on: after the confirm timeout, or sooner if they stand in the

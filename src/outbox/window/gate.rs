@@ -4,18 +4,21 @@ use std::collections::VecDeque;
 
 use crate::message::{DestinationId, Failure, LaneId, Micros, RowId, Shut};
 
+/// Its exchange and its family.
+pub type Kin = (DestinationId, DestinationId);
+
 pub struct Gate {
     pub state: State,
     pub destination: Shut,
     pub error: String,
-    pub exchange: DestinationId,
+    pub kin: Kin,
     pub failures: u32,
     /// How many rows it had taken at once when it last refused one while opening, halved.
     pub safe_rows: usize,
     pub waiting: VecDeque<LaneId>,
     /// Some lanes did not fit in `waiting`, so only a sweep finds them.
     pub has_overflowed: bool,
-    /// Whether it is probed at the usual pace even if many of its exchange are shut.
+    /// Whether it is probed at the usual pace even if many of its family are shut.
     pub is_scout: bool,
     pub alarm: Option<Micros>,
     pub opened_at: Micros,

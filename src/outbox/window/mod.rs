@@ -15,7 +15,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub use self::destinations::Wanted;
 use self::{
     destinations::{Destinations, Passage},
-    flights::Flights,
+    flights::{Flight, Flights},
     lanes::{Lanes, Queued},
 };
 use super::{
@@ -124,6 +124,10 @@ impl Window {
         }
     }
 
+    pub fn probe_soon(&mut self, now: Micros) {
+        self.destinations.probe_soon(now);
+    }
+
     pub fn sink_has_room(&mut self) {
         self.may_retry_deferred = true;
     }
@@ -143,7 +147,8 @@ impl Window {
                 continue;
             };
             let has_room = self.flights.len() + unwritten < 2 * window;
-            let probed_for = match self.destinations.passage(&head.row.message) {
+            let is_trusted = self.flights.trusts(&head.row.message);
+            let probed_for = match self.destinations.passage(&head.row.message, is_trusted) {
                 Passage::Open => None,
                 Passage::Probe(reason) => Some(reason),
                 Passage::Later => {
@@ -184,8 +189,8 @@ impl Window {
                 Offer::Taken { is_apart } => {
                     let Queued { row, bytes, .. } = self.lanes.pop_head(lane, is_apart);
                     self.effects.push_back(Effect::LeftQueue(lane, bytes));
-                    self.destinations.sent(&row);
-                    self.flights.add(now, row, bytes, digest, manner.may_be_silent);
+                    self.destinations.sent(&row, is_trusted);
+                    self.flights.add(now, row, bytes, digest, manner.may_be_silent, is_trusted);
                 }
                 Offer::Refused(failure) => {
                     unwritten += 1;
@@ -208,7 +213,7 @@ impl Window {
         let flight = self.flights.remove(now, id, outcome == Outcome::Confirmed);
         let (row, took) = (flight.row, now - flight.sent_at);
         self.may_retry_deferred |= !self.destinations.are_all_open();
-        let gate = self.destinations.answered(now, &row, &outcome);
+        let gate = self.destinations.answered(now, &row, flight.is_trusted, &outcome);
         match outcome {
             Outcome::Confirmed => {
                 self.lanes.settled(row.lane());
@@ -230,8 +235,9 @@ impl Window {
             return Vec::new();
         }
         let silent = self.flights.watch(now, &self.policy, self.is_full && self.lanes.has_ready());
-        let late =
-            self.flights.late().filter_map(|row| Some((row.lane(), row.ticket, self.destinations.overdue(row)?)));
+        let late = self.flights.late().filter_map(|Flight { row, is_trusted, .. }| {
+            Some((row.lane(), row.ticket, self.destinations.overdue(row, *is_trusted)?))
+        });
         for (lane, first, gate) in late.collect::<Vec<_>>() {
             self.may_retry_deferred = true;
             // What is queued behind a late row would only take the room of other keys.

@@ -92,6 +92,13 @@ pub struct Survey {
     pub failures: Vec<FailureGroup>,
 }
 
+impl Survey {
+    /// How many more destinations are shut than `shut` lists.
+    pub fn unlisted_shut(&self) -> usize {
+        self.replicas.iter().map(|replica| replica.report.shut_count.saturating_sub(replica.report.shut.len())).sum()
+    }
+}
+
 struct Sampled {
     span: usize,
     id: RowId,
