@@ -23,6 +23,7 @@ pub struct Connection {
     pub(super) events: BoxStream<'static, Event>,
     /// The node's host and port.
     pub address: String,
+    pub(super) password: String,
     _socket: SocketGuard,
 }
 
@@ -38,8 +39,9 @@ impl Drop for SocketGuard {
 impl Connection {
     /// Connects to one of the broker's nodes; each value of `turn` picks the next.
     pub async fn open(broker: &config::Broker, name: &str, turn: usize) -> Result<Self> {
-        let urls = broker.endpoint.urls()?;
-        let node = BrokerNode::from_url(&urls[turn % urls.len()], &broker.endpoint)?;
+        let mut nodes = BrokerNode::all(&broker.endpoint)?;
+        let mut node = nodes.swap_remove(turn % nodes.len());
+        node.password = broker.endpoint.password().await?.unwrap_or(node.password);
         let address = format!("{}:{}", node.host, node.port);
         let opening = timeout(broker.timeout, Self::handshake(node, &broker.endpoint.tls, name, address.clone()));
         let opened = opening.await.unwrap_or_else(|_| Err(anyhow!("no answer within {:?}", broker.timeout)));
@@ -59,7 +61,7 @@ impl Connection {
 
         let uri = AMQPUri {
             authority: AMQPAuthority {
-                userinfo: AMQPUserInfo { username: node.username, password: node.password },
+                userinfo: AMQPUserInfo { username: node.username, password: node.password.clone() },
                 host: node.host,
                 port: node.port,
             },
@@ -83,7 +85,13 @@ impl Connection {
             refusal if refusal.contains("ACCESS") => anyhow!("{refusal} Check the user and password: {ENCODING_HINT}"),
             other => anyhow!(other),
         })?;
-        Ok(Self { events: inner.events_listener().boxed(), inner: Arc::new(inner), address, _socket: guard })
+        Ok(Self {
+            events: inner.events_listener().boxed(),
+            inner: Arc::new(inner),
+            address,
+            password: node.password,
+            _socket: guard,
+        })
     }
 
     pub(super) async fn channel(&self) -> Result<Channel> {

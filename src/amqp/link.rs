@@ -6,7 +6,10 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use futures_util::{FutureExt, StreamExt, future::BoxFuture};
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, Fuse},
+};
 use lapin::{
     Channel, ErrorKind, Event,
     options::ConfirmSelectOptions,
@@ -19,6 +22,7 @@ use super::{
     confirms::Confirms,
     connection::{Connection, describe},
     encode::Envelope,
+    token::keep_fresh,
     topology,
 };
 use crate::{
@@ -44,6 +48,7 @@ pub struct Link {
     timeout: Duration,
     frame_max: usize,
     channels: Vec<ChannelState>,
+    renewing: Fuse<BoxFuture<'static, ()>>,
 }
 
 impl Link {
@@ -57,7 +62,8 @@ impl Link {
             channels.push(ChannelState::Open(Confirms::new(confirm_channel(&connection, broker.timeout).await?)));
         }
         let frame_max = connection.inner.configuration().frame_max() as usize;
-        Ok((Self { connection, timeout: broker.timeout, frame_max, channels }, undeclared))
+        let renewing = keep_fresh(connection.inner.clone(), broker.clone(), connection.password.clone()).boxed().fuse();
+        Ok((Self { connection, timeout: broker.timeout, frame_max, channels, renewing }, undeclared))
     }
 
     pub fn address(&self) -> &str {
@@ -84,6 +90,7 @@ impl Link {
 
     /// After an error, only `end` may follow.
     pub fn poll(&mut self, context: &mut Context<'_>, events: &mut Vec<LinkEvent>) -> Result<(), String> {
+        let _ = self.renewing.poll_unpin(context);
         for number in 0..self.channels.len() {
             self.poll_channel(number, context, events)?;
         }

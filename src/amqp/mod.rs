@@ -8,6 +8,7 @@ mod headers;
 mod link;
 mod matcher;
 mod publisher;
+mod token;
 mod topology;
 
 pub use self::{

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::output::{self, Format, print, printable};
 use crate::{
     amqp::{Connection, exchange_exists},
-    config::{Settings, SettingsError},
+    config::{BrokerNode, Settings, SettingsError},
     message::Reason,
     outbox::share::Replica,
     postgres::{
@@ -297,16 +297,16 @@ async fn check_rows(findings: &mut Findings, store: &mut Store) {
 
 async fn check_broker(findings: &mut Findings, settings: &Settings, exchanges: &[String]) {
     let broker = &settings.broker;
-    let urls = broker.endpoint.urls().unwrap_or_default();
+    let nodes = BrokerNode::all(&broker.endpoint).unwrap_or_default();
     let mut connections = Vec::new();
-    for (turn, url) in urls.iter().enumerate() {
+    for (turn, node) in nodes.iter().enumerate() {
         let opened = Connection::open(broker, "doctor", turn).await;
         if let Some(connection) =
             findings.passed("broker", opened, "check broker.url, and that the node is up and has this user and vhost")
         {
             findings.ok(
                 "broker",
-                format!("{}, {} TLS", connection.address, if url.scheme() == "amqps" { "with" } else { "without" }),
+                format!("{}, {} TLS", connection.address, if node.uses_tls { "with" } else { "without" }),
             );
             connections.push(connection);
         }

@@ -21,7 +21,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
-    config::{Needs, Settings, SettingsError},
+    config::{Needs, Settings, SettingsError, hide_system_roots},
     telemetry::logs,
 };
 
@@ -94,6 +94,10 @@ async fn execute(cli: Cli, backlog: &mut Option<logs::Backlog>) -> Result<ExitCo
         let variables =
             std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let settings = Settings::load(cli.config.as_deref(), variables.collect(), needs)?;
+        if settings.database.target().is_ok_and(|target| target.tls.ca.is_some()) {
+            // SAFETY: the runtime has one thread, and the log's starts below.
+            unsafe { hide_system_roots() };
+        }
         match is_daemon {
             true => *backlog = Some(logs::init_lossy(&settings.log)),
             false => logs::init(&settings.log),

@@ -1,9 +1,9 @@
-//! What one of the broker's URLs says.
+//! What the broker's URLs say.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use url::Url;
 
-use super::endpoint::{Endpoint, decoded};
+use super::endpoint::{ENCODING_HINT, Endpoint, decoded};
 
 pub struct BrokerNode {
     pub host: String,
@@ -18,7 +18,29 @@ pub struct BrokerNode {
 }
 
 impl BrokerNode {
-    pub fn from_url(url: &Url, endpoint: &Endpoint) -> Result<Self> {
+    pub fn all(endpoint: &Endpoint) -> Result<Vec<Self>> {
+        // A comma may be part of a password, so it separates only where another URL follows.
+        let text = endpoint.text()?.replace(",amqp", "\namqp").replace(", amqp", "\namqp");
+        let lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
+        let nodes: Vec<Self> = lines.map(|line| Self::from_url(line, endpoint)).collect::<Result<_>>()?;
+        let is_one_vhost = nodes.iter().all(|node| node.vhost == nodes[0].vhost);
+        ensure!(
+            is_one_vhost,
+            "the URLs name different vhosts; list only the nodes of one cluster, each with the same vhost"
+        );
+        Ok(nodes)
+    }
+
+    fn from_url(text: &str, endpoint: &Endpoint) -> Result<Self> {
+        let url = Url::parse(text).map_err(|error| anyhow!("not a valid URL ({error}); {ENCODING_HINT}"))?;
+        if !["amqp", "amqps"].contains(&url.scheme()) || url.cannot_be_a_base() {
+            bail!("the URL must start with amqp:// or amqps://");
+        }
+        // With a bare / ? or # in a password, its pieces parse as the host, the port and the path.
+        if url.fragment().is_some() || url[url::Position::BeforePath..].contains('@') {
+            bail!("the URL has a # or, after its host, an @; {ENCODING_HINT}");
+        }
+        ensure!(!url.host_str().is_some_and(|host| host.contains(',')), "a URL can name only one host");
         let uses_tls = url.scheme() == "amqps";
         ensure!(uses_tls || !endpoint.tls.are_set(), "broker.tls is set, so the URL must start with amqps://");
         let or_default = |text: String, default: &str| if text.is_empty() { default.to_owned() } else { text };
@@ -28,7 +50,7 @@ impl BrokerNode {
             uses_tls,
             vhost: or_default(decoded(url.path().strip_prefix('/').unwrap_or_default()), "/"),
             username: or_default(decoded(url.username()), "guest"),
-            password: endpoint.password(url)?.unwrap_or_else(|| "guest".into()),
+            password: url.password().map_or_else(|| "guest".into(), decoded),
             heartbeat_seconds: 5,
             frame_max: None,
             logs_in_by_certificate: false,

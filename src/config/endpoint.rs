@@ -2,109 +2,82 @@
 //!
 //! Nothing here implements `Debug`, and no error repeats any part of a URL.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use percent_encoding::percent_decode_str;
-use url::Url;
 
-use super::{source::Source, tls::TlsFiles};
+use super::{
+    password::{Password, read_secret},
+    source::Source,
+    tls::TlsFiles,
+};
 
 pub const ENCODING_HINT: &str =
     "in a URL's user name or password, write / ? # @ % as %2F %3F %23 %40 %25, or use the password_file setting";
 
 #[derive(Clone)]
-enum Secret {
-    Text(String),
-    File(PathBuf),
-}
-
-impl Secret {
-    fn read(&self) -> Result<String> {
-        match self {
-            Self::Text(text) => Ok(text.clone()),
-            Self::File(path) => {
-                let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-                Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
-            }
-        }
-    }
-}
-
-#[derive(Clone)]
 pub struct Endpoint {
     section: &'static str,
-    schemes: [&'static str; 2],
-    urls: Option<Secret>,
-    password: Option<Secret>,
+    url: Option<String>,
+    url_file: Option<PathBuf>,
+    password: Option<Password>,
     pub tls: TlsFiles,
 }
 
 impl Endpoint {
-    pub(super) fn load(source: &mut Source, section: &'static str, schemes: [&'static str; 2]) -> Self {
-        let urls = source.texts(&format!("{section}.url")).map(|urls| urls.join("\n"));
-        let urls = secret(source, &format!("{section}.url"), urls);
-        let password = source.text(&format!("{section}.password"));
-        let password = secret(source, &format!("{section}.password"), password);
-        let [ca, certificate, key] = ["ca_file", "cert_file", "key_file"].map(|key| {
-            let name = format!("{section}.tls.{key}");
+    pub(super) fn load(source: &mut Source, section: &'static str, timeout: Duration) -> Self {
+        let mut file = |key: &str| {
+            let name = format!("{section}.{key}");
             source.path(&name).inspect(|path| check_readable(source, &name, path))
-        });
+        };
+        let [url_file, password_file, ca, certificate, key] =
+            ["url_file", "password_file", "tls.ca_file", "tls.cert_file", "tls.key_file"].map(&mut file);
         if certificate.is_some() != key.is_some() {
             source.problem(&format!("{section}.tls"), "set both cert_file and key_file, or neither");
         }
-        Self { section, schemes, urls, password, tls: TlsFiles { ca, identity: certificate.zip(key) } }
+        let url = source.texts(&format!("{section}.url")).map(|urls| urls.join("\n"));
+        if url.is_some() && url_file.is_some() {
+            source.problem(&format!("{section}.url"), format!("set this or {section}.url_file, not both"));
+        }
+        let name = format!("{section}.password");
+        let command = source.command(&format!("{name}_command"));
+        let mut passwords = (source.text(&name).map(Password::Text).into_iter())
+            .chain(password_file.map(Password::File))
+            .chain(command.map(|words| Password::Command { words, deadline: timeout, last: Default::default() }));
+        let password = passwords.next();
+        if passwords.next().is_some() {
+            source.problem(&name, format!("set this, {name}_file or {name}_command, not both"));
+        }
+        Self { section, url, url_file, password, tls: TlsFiles { ca, identity: certificate.zip(key) } }
     }
 
     pub(super) fn is_set(&self) -> bool {
-        self.urls.is_some()
+        self.url.is_some() || self.url_file.is_some()
     }
 
-    pub fn urls(&self) -> Result<Vec<Url>> {
-        let text = self.urls.as_ref().with_context(|| format!("{}.url is not set", self.section))?.read()?;
-        // A comma may be part of a password, so it separates only where another URL follows.
-        let text = text.replace(&format!(",{}", self.schemes[0]), &format!("\n{}", self.schemes[0]));
-        let text = text.replace(&format!(", {}", self.schemes[0]), &format!("\n{}", self.schemes[0]));
-        let lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
-        let urls = lines.map(|line| self.parse(line)).collect::<Result<Vec<_>>>()?;
-        ensure!(!urls.is_empty(), "the URL is empty");
-        Ok(urls)
+    /// What `url` or `url_file` says.
+    pub fn text(&self) -> Result<String> {
+        let text = self.url_file.as_deref().map(read_secret).transpose()?.or_else(|| self.url.clone());
+        let text = text.with_context(|| format!("{}.url is not set", self.section))?;
+        ensure!(!text.trim().is_empty(), "the URL is empty");
+        Ok(text.trim().to_owned())
     }
 
-    /// The password setting if there is one, else the URL's.
-    pub fn password(&self, url: &Url) -> Result<Option<String>> {
+    /// It outranks the URL's.
+    pub async fn password(&self) -> Result<Option<String>> {
         match &self.password {
-            Some(secret) => secret.read().map(Some),
-            None => Ok(url.password().map(decoded)),
+            Some(password) => password.fetch(self.section).await.map(Some),
+            None => Ok(None),
         }
-    }
-
-    fn parse(&self, text: &str) -> Result<Url> {
-        let [scheme, other] = self.schemes;
-        let url = Url::parse(text).map_err(|error| anyhow!("not a valid URL ({error}); {ENCODING_HINT}"))?;
-        if !self.schemes.contains(&url.scheme()) || url.cannot_be_a_base() {
-            bail!("the URL must start with {scheme}:// or {other}://");
-        }
-        // With a bare / ? or # in a password, its pieces parse as the host, the port and the path.
-        if url.fragment().is_some() || url[url::Position::BeforePath..].contains('@') {
-            bail!("the URL has a # or, after its host, an @; {ENCODING_HINT}");
-        }
-        ensure!(!url.host_str().is_some_and(|host| host.contains(',')), "a URL can name only one host");
-        Ok(url)
     }
 }
 
 pub fn decoded(text: &str) -> String {
     percent_decode_str(text).decode_utf8_lossy().into_owned()
-}
-
-fn secret(source: &mut Source, name: &str, text: Option<String>) -> Option<Secret> {
-    let file_name = format!("{name}_file");
-    let file = source.path(&file_name).inspect(|path| check_readable(source, &file_name, path));
-    if text.is_some() && file.is_some() {
-        source.problem(name, format!("set this or {file_name}, not both"));
-    }
-    text.map(Secret::Text).or(file.map(Secret::File))
 }
 
 fn check_readable(source: &mut Source, name: &str, path: &Path) {

@@ -1,7 +1,10 @@
 //! Loads and validates the settings, and keeps secrets out of every message about them.
 
 mod broker_node;
+mod conninfo;
+mod database_target;
 mod endpoint;
+mod password;
 pub mod presets;
 mod source;
 mod table;
@@ -15,10 +18,11 @@ use url::Url;
 
 pub use self::{
     broker_node::BrokerNode,
+    database_target::{DatabaseHost, DatabaseTarget, TlsMode},
     endpoint::{ENCODING_HINT, Endpoint},
     source::duration,
     table::{COLUMNS, Table},
-    tls::TlsFiles,
+    tls::{TlsFiles, hide_system_roots, system_roots, system_roots_are_hidden},
 };
 use self::{source::Source, topology::Topology};
 
@@ -89,8 +93,10 @@ pub struct Log {
 
 #[derive(Clone)]
 pub struct Tracing {
-    pub otlp_endpoint: Url,
-    pub service_name: String,
+    /// For these two, `None` leaves it to the `OTEL_*` variables.
+    pub otlp_endpoint: Option<Url>,
+    pub service_name: Option<String>,
+    pub timeout: Duration,
 }
 
 /// The servers that a command will talk to.
@@ -125,7 +131,7 @@ impl Settings {
         needs: Needs,
     ) -> Result<Self, SettingsError> {
         let host_name = environment.get("HOSTNAME").cloned();
-        let mut source = Source::load(file, environment)?;
+        let mut source = Source::load(file, environment.clone())?;
         let database = Database::load(&mut source, needs);
         let mut table = Table::load(&mut source).unwrap_or_else(|| Table::built_in(&database.schema));
         let settings = Self {
@@ -135,7 +141,7 @@ impl Settings {
             retention: load_retention(&mut source, &mut table),
             http_listen: load_http_listen(&mut source),
             log: Log::load(&mut source),
-            tracing: Tracing::load(&mut source),
+            tracing: Tracing::load(&mut source, &environment),
             database,
             table,
         };
@@ -144,33 +150,31 @@ impl Settings {
 }
 
 impl Database {
+    pub fn target(&self) -> anyhow::Result<DatabaseTarget> {
+        database_target(&self.endpoint)
+    }
+
     fn load(source: &mut Source, needs: Needs) -> Self {
-        let endpoint = Endpoint::load(source, "database", ["postgres", "postgresql"]);
-        if needs >= Needs::Database && checked_urls(source, &endpoint, "database.url", "DATABASE_URL").len() > 1 {
-            source.problem("database.url", "expected one URL, which leads to the primary");
+        let timeout = source.duration("database.timeout", Duration::from_secs(10));
+        let endpoint = Endpoint::load(source, "database", timeout);
+        if needs >= Needs::Database {
+            check_url(source, &endpoint, "database.url", "DATABASE_URL", database_target);
         }
         let schema = source.parsed("database.schema", |name| {
             let is_plain = name.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-".contains(letter));
             let is_valid = is_plain && (1..=63).contains(&name.len());
             is_valid.then(|| name.to_owned()).ok_or_else(|| "up to 63 letters, digits, _ and -".into())
         });
-        Self {
-            endpoint,
-            schema: schema.unwrap_or_else(|| "outbox".into()),
-            timeout: source.duration("database.timeout", Duration::from_secs(10)),
-        }
+        Self { endpoint, schema: schema.unwrap_or_else(|| "outbox".into()), timeout }
     }
 }
 
 impl Broker {
     fn load(source: &mut Source, needs: Needs) -> Self {
-        let endpoint = Endpoint::load(source, "broker", ["amqp", "amqps"]);
+        let timeout = source.duration("broker.timeout", Duration::from_secs(10));
+        let endpoint = Endpoint::load(source, "broker", timeout);
         if needs == Needs::Both {
-            for url in checked_urls(source, &endpoint, "broker.url", "AMQP_URL") {
-                if let Err(problem) = BrokerNode::from_url(&url, &endpoint) {
-                    source.problem("broker.url", problem);
-                }
-            }
+            check_url(source, &endpoint, "broker.url", "AMQP_URL", BrokerNode::all);
         }
         let exchange = source.parsed("broker.exchange", |name| {
             (name.len() <= 255).then(|| name.to_owned()).ok_or_else(|| "at most 255 bytes".into())
@@ -180,7 +184,7 @@ impl Broker {
         Self {
             endpoint,
             exchange: exchange.unwrap_or_default(),
-            timeout: source.duration("broker.timeout", Duration::from_secs(10)),
+            timeout,
             confirm_timeout: source.duration("broker.confirm_timeout", Duration::from_secs(30)),
             // An empty variable must not name the default exchange.
             non_mandatory_exchanges: (non_mandatory.iter().flat_map(|names| names.split(',')).map(str::trim))
@@ -239,23 +243,49 @@ impl Log {
 }
 
 impl Tracing {
-    fn load(source: &mut Source) -> Option<Self> {
-        let service_name = source.text("tracing.service_name").unwrap_or_else(|| "outbox-relay".into());
-        let endpoint = source.text("tracing.otlp_endpoint")?;
-        let url = Url::parse(&endpoint).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-        if url.is_none() {
+    fn load(source: &mut Source, environment: &HashMap<String, String>) -> Option<Self> {
+        let variable = |name: &str| environment.get(name).map(|value| value.trim()).filter(|value| !value.is_empty());
+        let otlp = |name: &str| {
+            variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}")).or(variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
+        };
+        let is = |name: &str, value: &str| variable(name).is_some_and(|given| given.eq_ignore_ascii_case(value));
+        let is_named = variable("OTEL_SERVICE_NAME").is_some()
+            || variable("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|attributes| attributes.contains("service.name="));
+        let service_name = source.text("tracing.service_name").or_else(|| (!is_named).then(|| "outbox-relay".into()));
+        let endpoint = source.text("tracing.otlp_endpoint");
+        let otlp_endpoint = endpoint.as_deref().and_then(|text| Url::parse(text).ok());
+        if endpoint.is_some() && !otlp_endpoint.as_ref().is_some_and(|url| ["http", "https"].contains(&url.scheme())) {
             source.problem("tracing.otlp_endpoint", "expected an OTLP/HTTP address such as http://localhost:4318");
         }
-        Some(Self { otlp_endpoint: url?, service_name })
+        // A sidecar often inherits its service's variables, and those for gRPC name a port that takes no HTTP.
+        let is_asked_for = otlp("ENDPOINT").is_some() && otlp("PROTOCOL").is_none_or(|protocol| protocol != "grpc");
+        let is_off = is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none");
+        let timeout = Duration::from_millis(otlp("TIMEOUT").and_then(|millis| millis.parse().ok()).unwrap_or(10_000));
+        ((endpoint.is_some() || is_asked_for) && !is_off).then_some(Self { otlp_endpoint, service_name, timeout })
     }
 }
 
-fn checked_urls(source: &mut Source, endpoint: &Endpoint, name: &str, variable: &str) -> Vec<Url> {
+fn database_target(endpoint: &Endpoint) -> anyhow::Result<DatabaseTarget> {
+    let text = endpoint.text()?;
+    anyhow::ensure!(
+        text.matches("://").count() <= 1,
+        "expected one URL; list the hosts in it, as in postgres://a,b/shop"
+    );
+    DatabaseTarget::parse(&text, &endpoint.tls)
+}
+
+fn check_url<T>(
+    source: &mut Source,
+    endpoint: &Endpoint,
+    name: &str,
+    variable: &str,
+    parse: fn(&Endpoint) -> anyhow::Result<T>,
+) {
     if !endpoint.is_set() {
         source.problem(name, format!("required: set it, {name}_file or the variable {variable}"));
-        return Vec::new();
+    } else if let Err(problem) = parse(endpoint) {
+        source.problem(name, format!("{problem:#}"));
     }
-    endpoint.urls().map_err(|problem| source.problem(name, format!("{problem:#}"))).unwrap_or_default()
 }
 
 fn load_http_listen(source: &mut Source) -> SocketAddr {

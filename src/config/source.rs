@@ -20,11 +20,15 @@ pub struct Source {
     values: BTreeMap<String, (Value, String)>,
     known: Vec<String>,
     problems: Vec<String>,
+    /// Variables that start like ours, but with one underscore.
+    near_misses: Vec<String>,
 }
 
 impl Source {
     pub fn load(file: Option<&Path>, environment: HashMap<String, String>) -> Result<Self, SettingsError> {
-        let mut source = Self { values: BTreeMap::new(), known: Vec::new(), problems: Vec::new() };
+        let is_near_miss = |name: &&String| name.starts_with("OUTBOX_") && !name.starts_with("OUTBOX__");
+        let near_misses = environment.keys().filter(is_near_miss).cloned().collect();
+        let mut source = Self { values: BTreeMap::new(), known: Vec::new(), problems: Vec::new(), near_misses };
         if let Some(path) = file {
             let origin = path.display().to_string();
             let table = read_file(path).map_err(|problem| SettingsError(vec![format!("{origin}: {problem}")]))?;
@@ -37,16 +41,19 @@ impl Source {
         }
         let variables = Environment::with_prefix("OUTBOX").separator("__").source(Some(environment)).collect();
         let variables = variables.map_err(|error| SettingsError(vec![error.to_string()]))?;
-        source.add_layer(variables, |name| format!("OUTBOX__{}", name.replace('.', "__").to_uppercase()));
+        source.add_layer(variables, variable_for);
         Ok(source)
     }
 
     fn add_layer(&mut self, table: impl IntoIterator<Item = (String, Value)>, origin: impl Fn(&str) -> String) {
         let mut layer = Vec::new();
         flatten("", table, &mut layer);
-        // A secret in a higher layer replaces its file form in a lower one, and the reverse.
+        // A secret in a higher layer replaces its other forms in a lower one.
         for (name, _) in &layer {
-            self.values.remove(&name.strip_suffix("_file").map_or_else(|| format!("{name}_file"), str::to_owned));
+            let secret = name.trim_end_matches("_file").trim_end_matches("_command");
+            for form in ["", "_file", "_command"] {
+                self.values.remove(&format!("{secret}{form}"));
+            }
         }
         for (name, value) in layer {
             let origin = origin(&name);
@@ -83,6 +90,17 @@ impl Source {
         let values = value.clone().into_array().unwrap_or_else(|_| vec![value]);
         let texts: Result<_, _> = values.into_iter().map(Value::into_string).collect();
         texts.map_err(|_| self.problem(name, "expected a list of texts")).ok()
+    }
+
+    /// A list is a program and its arguments. One text is for the shell.
+    pub fn command(&mut self, name: &str) -> Option<Vec<String>> {
+        let is_list = self.values.get(name).is_some_and(|(value, _)| matches!(value.kind, ValueKind::Array(_)));
+        let words = self.texts(name)?;
+        if words.first().is_none_or(|first| first.trim().is_empty()) {
+            self.problem(name, "expected a command");
+            return None;
+        }
+        Some(if is_list { words } else { ["/bin/sh".into(), "-c".into()].into_iter().chain(words).collect() })
     }
 
     pub fn parsed<T>(&mut self, name: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
@@ -137,8 +155,22 @@ impl Source {
             let nearest = self.known.iter().min_by_key(distance).cloned().unwrap_or_default();
             self.problem(&name, format!("no such setting; did you mean {nearest}?"));
         }
+        // Kubernetes makes variables such as OUTBOX_RELAY_PORT, so only those that spell a setting count.
+        // OUTBOX_DATABASE_URL may well be the service's own.
+        let letters = |name: &str| name.replace('_', "");
+        for variable in &self.near_misses {
+            let meant =
+                self.known.iter().map(|name| variable_for(name)).find(|meant| letters(meant) == letters(variable));
+            if let Some(meant) = meant.filter(|meant| variable.contains("__") || !meant.ends_with("_URL")) {
+                self.problems.push(format!("{variable}: no such variable; did you mean {meant}?"));
+            }
+        }
         if self.problems.is_empty() { Ok(()) } else { Err(SettingsError(self.problems)) }
     }
+}
+
+fn variable_for(name: &str) -> String {
+    format!("OUTBOX__{}", name.replace('.', "__").to_uppercase())
 }
 
 pub fn duration(text: &str) -> Option<Duration> {

@@ -1,6 +1,10 @@
 //! Certificate files, and the TLS client that they describe.
 
-use std::path::{Path, PathBuf};
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+    sync::OnceLock,
+};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rustls::{
@@ -25,7 +29,7 @@ impl TlsFiles {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(match &self.ca {
             Some(path) => certificates(path)?,
-            None => rustls_native_certs::load_native_certs().certs,
+            None => system_roots().to_vec(),
         });
         #[allow(deprecated, reason = "it picks ring, which sqlx uses too")]
         let builder = ClientConfig::builder().with_root_certificates(roots);
@@ -33,6 +37,37 @@ impl TlsFiles {
         let key = PrivateKeyDer::from_pem_file(key).map_err(|_| anyhow!("no PEM key in {}", key.display()))?;
         Ok(builder.with_client_auth_cert(certificates(certificate)?, key)?)
     }
+}
+
+type Variables = Vec<(&'static str, Option<OsString>)>;
+static ORIGINAL_TRUST: OnceLock<Variables> = OnceLock::new();
+
+pub fn system_roots() -> &'static [CertificateDer<'static>] {
+    static ROOTS: OnceLock<Vec<CertificateDer<'static>>> = OnceLock::new();
+    ROOTS.get_or_init(|| rustls_native_certs::load_native_certs().certs)
+}
+
+/// sqlx adds a named authority to the system's, where it must replace them, and it has no setting for
+/// that. It finds the system's through two variables, so those are pointed at nothing.
+///
+/// # Safety
+/// No other thread may be running.
+pub unsafe fn hide_system_roots() {
+    system_roots();
+    ORIGINAL_TRUST.get_or_init(|| ["SSL_CERT_FILE", "SSL_CERT_DIR"].map(|name| (name, std::env::var_os(name))).into());
+    unsafe {
+        std::env::set_var("SSL_CERT_FILE", "/dev/null");
+        std::env::remove_var("SSL_CERT_DIR");
+    }
+}
+
+pub fn system_roots_are_hidden() -> bool {
+    ORIGINAL_TRUST.get().is_some()
+}
+
+/// What a child process must have put back.
+pub fn original_trust_variables() -> Variables {
+    ORIGINAL_TRUST.get().cloned().unwrap_or_default()
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {

@@ -1,126 +1,131 @@
-//! A publish span in the trace of each row that has a sampled `traceparent`, sent as OTLP/HTTP JSON.
+//! A publish span in the trace of each row that has a `traceparent`, sent as OTLP over HTTP.
 
 use std::{
+    collections::HashMap,
     sync::Arc,
-    time::{Duration, SystemTime, UNIX_EPOCH},
+    time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, Result, ensure};
-use http_body_util::Full;
-use hyper::{Request, body::Bytes};
-use hyper_rustls::HttpsConnectorBuilder;
-use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use anyhow::{Result, anyhow};
+use opentelemetry::{
+    KeyValue,
+    propagation::TextMapPropagator,
+    trace::{Span, SpanKind, Status, TraceContextExt, Tracer, TracerProvider},
+};
+use opentelemetry_http::{Bytes, HttpClient, HttpError, Request, Response};
+use opentelemetry_otlp::{SpanExporter, WithExportConfig, WithHttpConfig};
+use opentelemetry_sdk::{
+    Resource,
+    propagation::TraceContextPropagator,
+    trace::{SdkTracer, SdkTracerProvider},
+};
 use serde::Deserialize;
-use serde_json::{Value, json};
-use tokio::{sync::mpsc, task::JoinHandle, time::timeout};
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use super::{Job, Telemetry};
 use crate::{
-    config::{self, TlsFiles},
+    config::{self, system_roots},
     message::{Failure, Row, clipped},
 };
 
-const QUEUED_SPANS: usize = 4096;
-const BATCH_SPANS: usize = 512;
-const BATCH_PAUSE: Duration = Duration::from_millis(100);
-const EXPORT_TIMEOUT: Duration = Duration::from_secs(5);
-const KIND_PRODUCER: u8 = 4;
-const STATUS_ERROR: u8 = 2;
+const FLUSH_DEADLINE: Duration = Duration::from_millis(900);
 
 pub struct Traces {
-    spans: mpsc::Sender<String>,
-    exporter: JoinHandle<()>,
+    provider: SdkTracerProvider,
+    tracer: SdkTracer,
 }
 
 #[derive(Deserialize)]
-struct TraceContext {
+struct TraceHeaders {
     traceparent: String,
     tracestate: Option<String>,
 }
 
 impl Traces {
+    /// Whatever the settings leave open, the crates take from the `OTEL_*` variables.
     pub fn start(tracing: &config::Tracing, telemetry: Arc<Telemetry>) -> Result<Self> {
-        let tls = TlsFiles::default().client_config()?;
-        let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1().build();
-        let client = Client::builder(TokioExecutor::new()).build(connector);
-        let base = tracing.otlp_endpoint.as_str().trim_end_matches('/').trim_end_matches("/v1/traces");
-        let url = format!("{base}/v1/traces");
-        let resource = json!({ "attributes": [attribute("service.name", &tracing.service_name)] });
-
-        let (spans, mut queue) = mpsc::channel::<String>(QUEUED_SPANS);
-        let exporter = tokio::spawn(async move {
-            let mut batch = Vec::new();
-            while queue.recv_many(&mut batch, BATCH_SPANS).await > 0 {
-                let scope = format!(r#"{{"scope":{{"name":"outbox-relay"}},"spans":[{}]}}"#, batch.join(","));
-                let body = format!(r#"{{"resourceSpans":[{{"resource":{resource},"scopeSpans":[{scope}]}}]}}"#);
-                let export = async {
-                    let request = Request::post(&url).header("content-type", "application/json");
-                    let sending = client.request(request.body(Full::new(Bytes::from(body)))?);
-                    let status = timeout(EXPORT_TIMEOUT, sending).await??.status();
-                    ensure!(status.is_success(), "it answered {status}");
-                    Ok(())
-                };
-                match export.await.context("cannot send spans to tracing.otlp_endpoint") {
-                    Ok(()) => telemetry.working(Job::Tracing),
-                    Err(error) => telemetry.failing(Job::Tracing, &error),
-                }
-                if batch.len() < BATCH_SPANS {
-                    tokio::time::sleep(BATCH_PAUSE).await;
-                }
-                batch.clear();
-            }
-        });
-        Ok(Self { spans, exporter })
+        let roots = system_roots().iter().map(|root| Certificate::from_der(root).to_owned());
+        let tls = TlsConfig::builder().root_certs(RootCerts::from(roots));
+        #[allow(deprecated, reason = "sqlx uses ring too")]
+        let tls = tls.unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into()).build();
+        let agent = ureq::config::Config::builder().timeout_global(Some(tracing.timeout)).http_status_as_error(false);
+        let collector = Collector { agent: agent.max_redirects(0).tls_config(tls).build().into(), telemetry };
+        let mut exporter = SpanExporter::builder().with_http().with_http_client(collector);
+        if let Some(endpoint) = &tracing.otlp_endpoint {
+            let base = endpoint.as_str().trim_end_matches('/').trim_end_matches("/v1/traces");
+            exporter = exporter.with_endpoint(format!("{base}/v1/traces"));
+        }
+        // The crate's error can quote the endpoint, with a password in it.
+        let exporter = exporter
+            .build()
+            .map_err(|_| anyhow!("an OTEL_EXPORTER_OTLP_* variable has a value that cannot be used"))?;
+        let resource = tracing
+            .service_name
+            .iter()
+            .fold(Resource::builder(), |resource, name| resource.with_service_name(name.clone()));
+        let provider =
+            SdkTracerProvider::builder().with_resource(resource.build()).with_batch_exporter(exporter).build();
+        Ok(Self { tracer: provider.tracer("outbox-relay"), provider })
     }
 
-    /// Drops the span if the collector is behind: tracing never slows delivery.
+    /// The span is dropped if the collector is behind: tracing never slows delivery.
     pub fn record(&self, row: &Row, took: Duration, failure: Option<&Failure>) {
-        if let Ok(permit) = self.spans.try_reserve()
-            && let Some(span) = span(row, took, failure)
-        {
-            permit.send(span.to_string());
+        let message = &row.message;
+        let Some(headers) = message.headers.as_deref().and_then(|json| serde_json::from_str::<TraceHeaders>(json).ok())
+        else {
+            return;
+        };
+        let state = clipped(&headers.tracestate.unwrap_or_default(), 512);
+        let carrier =
+            HashMap::from([("traceparent".to_owned(), headers.traceparent), ("tracestate".to_owned(), state)]);
+        let parent = TraceContextPropagator::new().extract(&carrier);
+        if !parent.span().span_context().is_valid() {
+            return;
         }
+        let destination = if message.exchange.is_empty() { "amq.default" } else { &message.exchange };
+        let attributes = [
+            ("messaging.system", "rabbitmq"),
+            ("messaging.operation.name", "publish"),
+            ("messaging.operation.type", "send"),
+            ("messaging.destination.name", destination),
+            ("messaging.rabbitmq.destination.routing_key", &message.routing_key),
+            ("messaging.message.id", &message.message_id),
+        ];
+        let mut span = (self.tracer.span_builder(format!("publish {}", clipped(destination, 255))))
+            .with_kind(SpanKind::Producer)
+            .with_start_time(SystemTime::now() - took)
+            .with_attributes(attributes.map(|(key, value)| KeyValue::new(key, clipped(value, 255))))
+            .start_with_context(&self.tracer, &parent);
+        span.set_status(failure.map_or(Status::Unset, |failure| Status::error(failure.reason.name())));
     }
 
     pub async fn flush(self) {
-        drop(self.spans);
-        let _ = self.exporter.await;
+        let _ = tokio::task::spawn_blocking(move || self.provider.shutdown_with_timeout(FLUSH_DEADLINE)).await;
     }
 }
 
-fn span(row: &Row, took: Duration, failure: Option<&Failure>) -> Option<Value> {
-    let message = &row.message;
-    let context: TraceContext = serde_json::from_str(message.headers.as_deref()?).ok()?;
-    let [_version, trace_id, parent_id, flags] = context.traceparent.split('-').take(4).collect::<Vec<_>>()[..] else {
-        return None;
-    };
-    let is_id = |text: &str, digits| text.len() == digits && u128::from_str_radix(text, 16).is_ok_and(|id| id != 0);
-    if !is_id(trace_id, 32) || !is_id(parent_id, 16) || u8::from_str_radix(flags, 16).ok()? & 1 == 0 {
-        return None;
-    }
-    let end = SystemTime::now().duration_since(UNIX_EPOCH).ok()?;
-    let destination = if message.exchange.is_empty() { "amq.default".into() } else { clipped(&message.exchange, 255) };
-    Some(json!({
-        "traceId": trace_id,
-        "parentSpanId": parent_id,
-        "spanId": format!("{:016x}", fastrand::u64(1..)),
-        "traceState": clipped(&context.tracestate.unwrap_or_default(), 512),
-        "name": format!("publish {destination}"),
-        "kind": KIND_PRODUCER,
-        "startTimeUnixNano": end.saturating_sub(took).as_nanos().to_string(),
-        "endTimeUnixNano": end.as_nanos().to_string(),
-        "attributes": [
-            attribute("messaging.system", "rabbitmq"),
-            attribute("messaging.operation.name", "publish"),
-            attribute("messaging.operation.type", "send"),
-            attribute("messaging.destination.name", &destination),
-            attribute("messaging.rabbitmq.destination.routing_key", &message.routing_key),
-            attribute("messaging.message.id", &message.message_id),
-        ],
-        "status": failure.map_or(json!({}), |failure| json!({ "code": STATUS_ERROR, "message": failure.reason.name() })),
-    }))
+/// It blocks, on the exporter's own thread.
+struct Collector {
+    agent: ureq::Agent,
+    telemetry: Arc<Telemetry>,
 }
 
-fn attribute(key: &str, value: &str) -> Value {
-    json!({ "key": key, "value": { "stringValue": clipped(value, 255) } })
+impl std::fmt::Debug for Collector {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("Collector")
+    }
+}
+
+#[async_trait::async_trait]
+impl HttpClient for Collector {
+    async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
+        let sent = self.agent.run(request.map(|body| body.to_vec()));
+        let problem = match &sent {
+            Ok(response) => (!response.status().is_success()).then(|| format!("it answered {}", response.status())),
+            Err(error) => Some(error.to_string()),
+        };
+        let outcome = problem.map_or(Ok(()), |problem| Err(anyhow!("cannot send spans to the collector: {problem}")));
+        self.telemetry.report(Job::Tracing, outcome);
+        Ok(sent?.map(|_| Bytes::new()))
+    }
 }

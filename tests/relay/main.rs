@@ -4,6 +4,8 @@ mod adopted;
 mod bad_rows;
 mod chaos;
 mod commands;
+mod connections;
+mod credentials;
 mod delivery;
 mod deployment;
 mod destinations;

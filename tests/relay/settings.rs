@@ -15,8 +15,7 @@ fn load(file: impl AsRef<[u8]>, variables: &[(&str, &str)]) -> Result<Settings, 
 }
 
 fn node(variables: &[(&str, &str)]) -> BrokerNode {
-    let endpoint = load("", variables).unwrap().broker.endpoint;
-    BrokerNode::from_url(&endpoint.urls().unwrap()[0], &endpoint).unwrap()
+    BrokerNode::all(&load("", variables).unwrap().broker.endpoint).unwrap().remove(0)
 }
 
 #[test]
@@ -34,7 +33,7 @@ fn the_example_file_loads_and_so_does_every_setting_that_it_comments_out() {
 #[test]
 fn each_layer_overrides_the_one_below() {
     let file = "[database]\nurl = 'postgres://file/app'\n[relay]\npartitions = 2\nmax_unconfirmed = 5";
-    let host = |settings: &Settings| settings.database.endpoint.urls().unwrap()[0].host_str().unwrap().to_owned();
+    let host = |settings: &Settings| settings.database.target().unwrap().hosts.remove(0).name;
     let settings = load(file, &[("OUTBOX__RELAY__PARTITIONS", "3")]).unwrap();
     assert_eq!((&*host(&settings), settings.relay.partitions, settings.relay.max_unconfirmed), ("db", 3, 5));
     assert_eq!(host(&load(file, &[("OUTBOX__DATABASE__URL", "postgres://top/app")]).unwrap()), "top");
@@ -82,9 +81,23 @@ fn a_broker_url_without_a_vhost_means_the_default_one() {
 }
 
 #[test]
-fn passwords_are_taken_exactly() {
+fn a_variable_with_an_underscore_too_few_is_refused_with_the_right_name() {
+    for name in ["OUTBOX_RELAY__PARTITIONS", "OUTBOX_RELAY_PARTITIONS"] {
+        assert!(load("", &[(name, "2")]).err().unwrap().contains("did you mean OUTBOX__RELAY__PARTITIONS?"));
+    }
+}
+
+#[test]
+fn the_nodes_of_a_broker_share_one_vhost() {
+    assert!(load("", &[("AMQP_URL", "amqp://a/shop,amqp://b/other")]).err().unwrap().contains("different vhosts"));
+    assert!(load("", &[("AMQP_URL", "amqp://a,amqp://b/%2f")]).is_ok());
+}
+
+#[tokio::test]
+async fn passwords_are_taken_exactly() {
     for password in ["012345", "true", " a,b "] {
-        assert_eq!(node(&[("OUTBOX__BROKER__PASSWORD", password)]).password, password);
+        let endpoint = load("", &[("OUTBOX__BROKER__PASSWORD", password)]).unwrap().broker.endpoint;
+        assert_eq!(endpoint.password().await.unwrap().unwrap(), password);
     }
     assert_eq!(node(&[("AMQP_URL", "amqp://u:a%2F%3F%23%40%25,b@mq")]).password, "a/?#@%,b");
 }
@@ -117,7 +130,7 @@ async fn a_rotated_secret_file_is_read_again_and_nothing_secret_reaches_any_outp
     let mut world = World::new().await;
     let proxy = Proxy::to(&world.write_only_account(".*", "first-secret").await.replace(":first-secret", ""));
     let file = world.file("password", "first-secret\n");
-    let database = world.database_url.replace("postgres@", "postgres:db-secret@") + "?sslpassword=key-secret";
+    let database = world.database_url.replace("postgres@", "postgres:db-secret@") + "?schema=name-secret";
     world.set("AMQP_URL", &proxy.url).set("broker.password_file", file).set("DATABASE_URL", database);
     let relay = world.set("log.level", "trace").relay().active().await;
 

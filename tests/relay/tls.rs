@@ -2,7 +2,7 @@
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
-use crate::support::{Server, World, free_port};
+use crate::support::{Connects, Process, Server, World, free_port};
 
 fn authority(name: &str) -> CertifiedIssuer<'static, KeyPair> {
     let mut parameters = CertificateParams::default();
@@ -69,4 +69,89 @@ async fn a_private_authority_is_trusted_a_wrong_one_is_not_and_client_certificat
     set_for_both(&mut world, "key_file", &client_key);
     world.set("DATABASE_URL", database_url.replace("postgres@", "certified@")).relay_all().await.succeeded();
     assert_eq!(world.received().await, [1]);
+}
+
+#[tokio::test]
+async fn each_way_of_asking_for_security_is_refused_by_a_server_without_tls() {
+    let mut world = World::new().await;
+    let url = world.database_url.clone();
+    let of_libpq =
+        ["ssl=true", "sslmode=require", "sslmode=verify-full", "channel_binding=require", "gssencmode=require"];
+    let of_others =
+        ["ssl=require", "ssl=1", "ssl-mode=verify-full", "sslaccept=strict", "sslMode=REQUIRE", "encrypt=true"];
+    for parameter in of_libpq.iter().chain(&of_others) {
+        world.set("DATABASE_URL", format!("{url}?{parameter}"));
+        assert_eq!(world.connects().await, Connects { psql: false, relay: false }, "{parameter}");
+    }
+    for parameter in ["sslmode=prefer", "sslmode=allow", "channel_binding=prefer", "gssencmode=disable"] {
+        world.set("DATABASE_URL", format!("{url}?{parameter}"));
+        assert_eq!(world.connects().await, Connects { psql: true, relay: true }, "{parameter}");
+    }
+    world.set("DATABASE_URL", url).set("PGSSLMODE", "require");
+    assert_eq!(world.connects().await, Connects { psql: false, relay: false });
+}
+
+async fn postgres_with(certificate: &str, key: &str) -> (Server, World) {
+    let mut postgres =
+        Server::new("postgres", "ssl = on\nssl_cert_file = '../cert.pem'\nssl_key_file = '../key.pem'\n");
+    postgres.write("cert.pem", certificate);
+    postgres.write("key.pem", key);
+    postgres.start().await;
+    let world = World::on(&postgres.url(), None).await.furnished().await;
+    (postgres, world)
+}
+
+#[tokio::test]
+async fn each_mode_trusts_what_psql_trusts_and_a_named_root_replaces_the_systems() {
+    let public = authority("public");
+    let [certificate, key] = issue(&public, "server");
+    let (_postgres, mut world) = postgres_with(&certificate, &key).await;
+    let (right, wrong) = (world.file("right.pem", public.pem()), world.file("wrong.pem", authority("other").pem()));
+    let url = world.set("SSL_CERT_FILE", &right).database_url.clone();
+    for (host, mode, root, connects) in [
+        ("localhost", "require", &right, true),
+        ("localhost", "require", &wrong, false),
+        ("127.0.0.1", "verify-ca", &right, true),
+        ("localhost", "verify-ca", &wrong, false),
+        ("localhost", "verify-full", &right, true),
+        ("127.0.0.1", "verify-full", &right, false),
+        ("localhost", "verify-full", &wrong, false),
+    ] {
+        world.set("DATABASE_URL", format!("{}?sslmode={mode}&sslrootcert={root}", url.replace("127.0.0.1", host)));
+        assert_eq!(world.connects().await, Connects { psql: connects, relay: connects }, "{host} {mode} {root}");
+    }
+    // Older versions of psql know neither.
+    for parameter in ["sslrootcert=system", "sslaccept=strict"] {
+        world.set("DATABASE_URL", format!("{}?{parameter}", url.replace("127.0.0.1", "localhost")));
+        world.set("SSL_CERT_FILE", &right).command(&["status"]).await.succeeded();
+        world.set("SSL_CERT_FILE", &wrong).command(&["status"]).await.failed_with(1, "did not sign it");
+    }
+}
+
+#[tokio::test]
+async fn a_certificate_made_as_the_postgres_manual_says_works_or_the_message_has_the_cure() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let make = async |extensions: &str| {
+        let words = format!("req -new -x509 -nodes -out cert -keyout key -subj /CN=localhost {extensions}");
+        let mut openssl = std::process::Command::new("openssl");
+        Process::spawn(openssl.args(words.split_whitespace()).current_dir(&folder)).finish().await.succeeded();
+        ["cert", "key"].map(|name| std::fs::read_to_string(folder.path().join(name)).unwrap())
+    };
+    let cure = "-addext basicConstraints=critical,CA:FALSE -addext subjectAltName=DNS:localhost";
+    for extensions in ["", cure] {
+        let [certificate, key] = make(extensions).await;
+        let (_postgres, mut world) = postgres_with(&certificate, &key).await;
+        let (url, root) = (world.database_url.replace("127.0.0.1", "localhost"), world.file("root.crt", certificate));
+        for mode in ["allow", "prefer", "require"] {
+            world.set("DATABASE_URL", format!("{url}?sslmode={mode}"));
+            assert_eq!(world.connects().await, Connects { psql: true, relay: true }, "{mode}");
+        }
+        let verified = world.set("DATABASE_URL", format!("{url}?sslmode=verify-full&sslrootcert={root}"));
+        let status = verified.command(&["status"]).await;
+        if extensions.is_empty() {
+            status.failed_with(1, &cure.replace("localhost", "HOST"))
+        } else {
+            status.succeeded()
+        };
+    }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::Value;
 
-use crate::support::{Proxy, World};
+use crate::support::{Proxy, World, eventually};
 
 const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
 const PARENT: &str = "b7ad6b7169203331";
@@ -17,14 +17,14 @@ async fn insert_traced(world: &World, flags: &str) {
     world.sql(&format!("INSERT INTO outbox.messages (exchange, routing_key, headers, payload) VALUES ('events', 'ok', '{headers}', '1')")).await;
 }
 
-/// Answers one request, and returns its first line and its body.
-fn collect(listener: TcpListener) -> (String, Value) {
+/// Answers one request with this status, and returns its head and its body.
+fn collect(listener: &TcpListener, status: u16) -> (Vec<String>, Vec<u8>) {
     let mut stream = BufReader::new(listener.accept().unwrap().0);
     let head: Vec<_> = stream.by_ref().lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
     let mut body = vec![0; head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap()];
     stream.read_exact(&mut body).unwrap();
-    stream.get_mut().write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n").unwrap();
-    (head[0].clone(), serde_json::from_slice(&body).unwrap())
+    write!(stream.get_mut(), "HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: 0\r\n\r\n").unwrap();
+    (head, body)
 }
 
 #[tokio::test]
@@ -32,7 +32,7 @@ async fn trace_headers_arrive_untouched_and_a_sampled_trace_gets_a_publish_span(
     let mut world = World::new().await;
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     world.set("tracing.otlp_endpoint", format!("http://{}", listener.local_addr().unwrap()));
-    let collector = std::thread::spawn(|| collect(listener));
+    let collector = std::thread::spawn(move || collect(&listener, 200));
     insert_traced(&world, "00").await;
     insert_traced(&world, "01").await;
     world.relay_all().await.succeeded();
@@ -41,11 +41,33 @@ async fn trace_headers_arrive_untouched_and_a_sampled_trace_gets_a_publish_span(
     let texts = ["traceparent", "tracestate"].map(|name| headers.inner()[name].as_long_string().unwrap().to_string());
     assert_eq!(texts, [format!("00-{TRACE}-{PARENT}-01"), "a=b".into()]);
     let (request, export) = collector.join().unwrap();
-    assert_eq!(request, "POST /v1/traces HTTP/1.1");
+    let export: Value = serde_json::from_slice(&export).unwrap();
+    assert_eq!(request[0], "POST /v1/traces HTTP/1.1");
     let [span] = &export["resourceSpans"][0]["scopeSpans"][0]["spans"].as_array().unwrap()[..] else {
         panic!("{export}")
     };
     assert_eq!([&span["traceId"], &span["parentSpanId"], &span["name"]], [TRACE, PARENT, "publish events"]);
+}
+
+#[tokio::test]
+async fn the_standard_variables_turn_spans_on_and_a_busy_collector_is_asked_again() {
+    let mut world = World::new().await;
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    world.set("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", listener.local_addr().unwrap()));
+    world.set("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf");
+    world.set("OTEL_EXPORTER_OTLP_HEADERS", "x-api-key=key-secret").set("OTEL_SERVICE_NAME", "billing-relay");
+    let collector = std::thread::spawn(move || [503, 200].map(|status| collect(&listener, status)));
+    insert_traced(&world, "01").await;
+    let relay = world.set("OTEL_BSP_SCHEDULE_DELAY", 50).set("log.level", "trace").relay();
+    eventually("the collector is asked twice", async || collector.is_finished()).await;
+
+    let [refused, (head, body)] = collector.join().unwrap();
+    assert_eq!(refused.1, body);
+    for line in ["x-api-key: key-secret", "content-type: application/x-protobuf"] {
+        assert!(head.iter().any(|sent| sent == line), "{head:?}");
+    }
+    assert!(String::from_utf8_lossy(&body).contains("billing-relay"));
+    assert!(!relay.log().contains("-secret"));
 }
 
 #[tokio::test]
@@ -54,6 +76,7 @@ async fn a_collector_that_hangs_delays_no_row() {
     let silent = Proxy::to(&world.amqp_url);
     silent.freeze_all();
     let relay = world
+        .set("OTEL_EXPORTER_OTLP_TIMEOUT", 1000)
         .set("tracing.otlp_endpoint", format!("http://127.0.0.1:{}", crate::support::port_of(&silent.url)))
         .relay();
     insert_traced(&world, "01").await;

@@ -13,8 +13,9 @@ use tokio::{
 };
 
 use super::{
-    options::connect_options,
-    session::{Address, SERVER, Session, describe},
+    address::{Address, SERVER},
+    errors::describe,
+    session::Session,
     statement::quoted,
 };
 use crate::{config::Settings, message::Server};
@@ -103,8 +104,8 @@ pub async fn probe_wakeups(settings: &Settings) -> Result<Wakeups> {
 /// `None` if notifications cannot reach this connection.
 async fn open(settings: &Settings, address: &Address) -> Result<Option<PgListener>> {
     let pool = PgPoolOptions::new().max_connections(1).max_lifetime(None).idle_timeout(None);
-    let pool = pool.connect_lazy_with(connect_options(&settings.database)?);
     let mut other = Session::at(address.clone());
+    let pool = pool.connect_lazy_with(other.options().await?);
     let mut other_pid = async || -> Result<i32> { Ok(other.script("SELECT pg_backend_pid()").await?[0].try_get(0)?) };
     other_pid().await?;
     let mut listener = PgListener::connect_with(&pool).await.map_err(describe)?;

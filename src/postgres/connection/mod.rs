@@ -1,5 +1,7 @@
 //! Connections, and how statements travel over them.
 
+mod address;
+mod errors;
 mod fields;
 mod listen;
 mod options;
@@ -7,8 +9,10 @@ mod session;
 mod statement;
 
 pub use self::{
+    address::{Address, NOT_PRIMARY, SERVER},
+    errors::{LOCK_TIMEOUT, code_of, is_data_error},
     fields::Fields,
     listen::{Notice, Wakeups, listen, probe_wakeups},
-    session::{Address, LOCK_TIMEOUT, NOT_PRIMARY, SERVER, Session, code_of, is_data_error},
+    session::Session,
     statement::{Literal, Statement, fill, quoted, render},
 };

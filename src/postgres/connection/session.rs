@@ -1,30 +1,25 @@
 //! One connection, opened when needed and dropped at the first doubt, with a deadline on each use.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use futures_util::TryStreamExt;
 use rustc_hash::FxHashSet;
-use sqlx::{AssertSqlSafe, Connection, PgConnection, postgres::PgRow};
-use tokio::{sync::watch, time::timeout};
+use sqlx::{
+    AssertSqlSafe, Connection,
+    postgres::{PgConnectOptions, PgRow},
+};
+use tokio::time::timeout;
 
 use super::{
-    fields::Fields,
-    options::connect_options,
+    address::{Address, Reached},
+    errors::{code_of, describe, is_data_error},
     statement::{Literal, Statement},
 };
-use crate::{
-    config::{self, ENCODING_HINT},
-    message::Server,
-};
-
-/// A promotion, a restore and a restart each give a new one, and any role can read it on any host.
-pub const SERVER: &str = "(date_part('epoch', pg_postmaster_start_time()) * 1e6)::int8";
-pub const NOT_PRIMARY: &str = "the address leads to a read-only standby, and must lead to the primary";
+use crate::config;
 
 const UNKNOWN_STATEMENT: &str = "26000";
 const DUPLICATE_STATEMENT: &str = "42P05";
-pub const LOCK_TIMEOUT: &str = "55P03";
 
 /// A serializable reader could fail a producer's commit. With row security off, a policy that
 /// would hide rows raises an error instead. Times come as floats, and must not be rounded.
@@ -34,84 +29,8 @@ const SAFE_SETTINGS: &str = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET
 const INDEX_PLANS: &str = "SET LOCAL plan_cache_mode = force_generic_plan; SET LOCAL enable_seqscan = off; \
     SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off; SET LOCAL max_parallel_workers_per_gather = 0;";
 
-/// An error that the server sent. It leaves the connection usable.
-#[derive(Debug)]
-pub struct ServerError {
-    code: String,
-    message: String,
-}
-
-impl fmt::Display for ServerError {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let cure = match self.code.as_str() {
-            "25006" | "0A000" if self.message.contains("recovery") || self.message.contains("read-only") => {
-                "; the address leads to a read-only server, and must lead to the primary"
-            }
-            "42501" if self.message.contains("row-level") => "; give the relay's role BYPASSRLS",
-            "42501" => "; docs/deploying.md has the grants for relays and for operators",
-            _ => "",
-        };
-        write!(formatter, "{}{cure}", self.message)
-    }
-}
-
-impl std::error::Error for ServerError {}
-
-/// The SQLSTATE, or nothing if the server did not answer.
-pub fn code_of(error: &anyhow::Error) -> &str {
-    error.downcast_ref::<ServerError>().map_or("", |error| &error.code)
-}
-
-/// Whether the error could be about the values in some row, and not about the server or the role.
-pub fn is_data_error(error: &anyhow::Error) -> bool {
-    const OTHERS: [&str; 10] = ["08", "25", "26", "28", "40", "42501", "53", "55", "57", "58"];
-    !(code_of(error).is_empty() || OTHERS.iter().any(|class| code_of(error).starts_with(class)))
-}
-
-pub fn describe(error: sqlx::Error) -> anyhow::Error {
-    let sqlx::Error::Database(error) = error else {
-        return match error {
-            sqlx::Error::Io(error) => anyhow!(error.to_string()),
-            other => anyhow!(other.to_string()),
-        };
-    };
-    let code = error.code().unwrap_or_default().into_owned();
-    let message = match &code[..code.len().min(2)] {
-        // What a data error puts in quotes comes from a row.
-        "22" => error.message().split('"').next().unwrap_or_default().trim_end_matches([':', ' ']).to_owned(),
-        "28" if code == "28P01" => format!("{}; {ENCODING_HINT}", error.message()),
-        _ => error.message().to_owned(),
-    };
-    ServerError { code, message }.into()
-}
-
-/// Where the database is. Sessions that share one stay on the same server: the one that the newest
-/// connection reached.
-#[derive(Clone)]
-pub struct Address {
-    pub database: config::Database,
-    server: watch::Sender<Server>,
-}
-
-impl Address {
-    pub fn new(database: &config::Database) -> Self {
-        Self { database: database.clone(), server: watch::Sender::new(0) }
-    }
-
-    pub fn leads_to(&self, server: Server) {
-        self.server.send_if_modified(|known| std::mem::replace(known, server) != server);
-    }
-
-    pub async fn moves_from(&self, server: Server) {
-        let _ = self.server.subscribe().wait_for(|&known| known != server).await;
-    }
-}
-
 struct Open {
-    connection: PgConnection,
-    server: Server,
-    /// A Unix socket has no timeout, so large results are sent after the commit has freed the locks.
-    must_spool: bool,
+    reached: Reached,
     prepared: FxHashSet<String>,
 }
 
@@ -142,6 +61,11 @@ impl Session {
         &self.address
     }
 
+    /// The way in that worked, for a connection that is not a session.
+    pub async fn options(&mut self) -> Result<PgConnectOptions> {
+        Ok(self.open().await?.reached.options.clone())
+    }
+
     pub fn set_deadline(&mut self, deadline: Duration) {
         self.deadline = deadline;
     }
@@ -152,7 +76,7 @@ impl Session {
 
     /// Gives back the memory that a large row made the connection take.
     pub fn shrink_buffers(&mut self) {
-        self.open.iter_mut().for_each(|open| open.connection.shrink_buffers());
+        self.open.iter_mut().for_each(|open| open.reached.connection.shrink_buffers());
     }
 
     /// Runs a statement that is not worth preparing, as the planner sees fit.
@@ -177,7 +101,7 @@ impl Session {
         arguments: &[Literal],
     ) -> Result<Vec<PgRow>> {
         let open = self.open().await?;
-        let (must_spool, is_prepared) = (open.must_spool, open.prepared.contains(&statement.name));
+        let (must_spool, is_prepared) = (open.reached.is_unix_socket, open.prepared.contains(&statement.name));
         if !(self.is_pooled || (statement.is_bulky && must_spool)) {
             if !is_prepared {
                 self.prepare(statement).await?;
@@ -201,11 +125,12 @@ impl Session {
         arguments: &[Literal],
         take: impl FnMut(PgRow) -> Result<()>,
     ) -> Result<()> {
-        let (must_spool, sql) = (self.open().await?.must_spool, statement.inline(arguments));
+        let (must_spool, sql) = (self.open().await?.reached.is_unix_socket, statement.inline(arguments));
         let settings = self.run_settings(statement) + extra_settings;
         if !(statement.is_bulky && must_spool) {
             return self.send(settings + &sql, take).await;
         }
+        // A Unix socket has no timeout, so large results are sent after the commit has freed the locks.
         let spooled = format!(
             "BEGIN; {settings} DECLARE spool NO SCROLL CURSOR WITH HOLD FOR {sql}; COMMIT; FETCH ALL spool; CLOSE spool"
         );
@@ -245,7 +170,7 @@ impl Session {
         // The connection is out of the session while in use, so a cancelled call drops it.
         let mut open = self.open.take().expect("it has just been opened");
         let fetching = async {
-            let mut rows = sqlx::raw_sql(AssertSqlSafe(sql)).fetch(&mut open.connection);
+            let mut rows = sqlx::raw_sql(AssertSqlSafe(sql)).fetch(&mut open.reached.connection);
             while let Some(row) = rows.try_next().await.map_err(describe)? {
                 take(row)?;
             }
@@ -264,35 +189,11 @@ impl Session {
     }
 
     async fn open(&mut self) -> Result<&mut Open> {
-        let newest = *self.address.server.borrow();
-        let open = match self.open.take().filter(|open| open.server == newest) {
+        let open = match self.open.take().filter(|open| open.reached.server == self.address.server()) {
             Some(open) => open,
-            None => self.connect().await?,
+            None => Open { reached: self.address.connect(self.takes_standby).await?, prepared: FxHashSet::default() },
         };
         Ok(self.open.insert(open))
-    }
-
-    async fn connect(&self) -> Result<Open> {
-        let database = &self.address.database;
-        let (options, limit) = (connect_options(database)?, database.timeout);
-        let greeting = async {
-            let mut connection = PgConnection::connect_with(&options).await.map_err(describe)?;
-            let facts = format!("SELECT {SERVER}, pg_is_in_recovery(), inet_server_port()");
-            let row = sqlx::raw_sql(AssertSqlSafe(facts)).fetch_one(&mut connection).await.map_err(describe)?;
-            let mut fields = Fields::of(&row);
-            let (server, is_standby): (Server, bool) = (fields.take()?, fields.take()?);
-            ensure!(self.takes_standby || !is_standby, NOT_PRIMARY);
-            let must_spool = fields.take::<Option<i32>>()?.is_none();
-            Ok(Open { connection, server, must_spool, prepared: FxHashSet::default() })
-        };
-        let connected = timeout(limit, greeting).await.unwrap_or_else(|_| Err(anyhow!("no answer within {limit:?}")));
-        let connected = connected.map_err(|error| match error.to_string() {
-            text if text.contains("certificate") => anyhow!("{text}; check the host name and database.tls"),
-            text => anyhow!(text),
-        });
-        connected
-            .inspect(|open| self.address.leads_to(open.server))
-            .with_context(|| format!("cannot connect to the database at {}:{}", options.get_host(), options.get_port()))
     }
 }
 

@@ -15,7 +15,7 @@ pub use self::{
     proxy::Proxy,
     scripted::{Peer, Publish, ScriptedBroker},
     servers::{Server, cluster, free_port, variable},
-    world::{World, numbers},
+    world::{Connects, World, numbers},
 };
 
 pub const PATIENCE: Duration = Duration::from_secs(90);

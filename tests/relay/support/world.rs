@@ -28,6 +28,12 @@ pub struct World {
     database: tokio::sync::Mutex<PgConnection>,
 }
 
+#[derive(Debug, PartialEq)]
+pub struct Connects {
+    pub psql: bool,
+    pub relay: bool,
+}
+
 impl World {
     /// Migrated, with the topic exchange `events` whose keys `ok.#` reach the quorum queue `inbox`.
     pub async fn new() -> Self {
@@ -122,6 +128,13 @@ impl World {
 
     pub async fn command(&self, arguments: &[&str]) -> Finished {
         self.spawn(arguments).finish().await
+    }
+
+    /// Whether each gets in with the same string and variables.
+    pub async fn connects(&self) -> Connects {
+        let arguments = ["-Xwc", "SELECT FROM outbox.messages", &self.environment["DATABASE_URL"]];
+        let psql = self.spawn_program(format!("{}/psql", variable("PG_BIN")), &arguments).finish().await;
+        Connects { psql: psql.code == Some(0), relay: self.command(&["status"]).await.code == Some(0) }
     }
 
     pub async fn relay_all(&self) -> Finished {
