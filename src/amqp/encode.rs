@@ -37,8 +37,11 @@ pub fn encode(row: &Row, broker: &config::Broker, frame_max: usize) -> Result<En
     let mut properties = BasicProperties::default()
         .with_delivery_mode(PERSISTENT)
         .with_app_id(format!("{APP_ID_PREFIX}{}", row.ticket.id).into())
-        .with_message_id(short("message_id", &message.message_id)?)
-        .with_content_type(short("content_type", message.content_type.as_deref().unwrap_or(default_type))?);
+        .with_message_id(short("message_id", &message.message_id)?);
+    match message.content_type.as_deref().unwrap_or(default_type) {
+        "" => {}
+        content_type => properties = properties.with_content_type(short("content_type", content_type)?),
+    }
 
     type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
     let texts: [(&str, &Option<String>, Setter); 4] = [

@@ -3,6 +3,7 @@
 pub mod blame;
 mod confirms;
 mod connection;
+mod definitions;
 mod encode;
 mod headers;
 mod link;
@@ -13,6 +14,7 @@ mod topology;
 
 pub use self::{
     connection::Connection,
+    definitions::Definitions,
     encode::{DEFAULT_FRAME_MAX, encode},
     link::Link,
     publisher::{Notice, Publisher},

@@ -49,7 +49,7 @@ enum Command {
     /// Show the counts by state, the replicas, and what holds the worst keys
     Status(output::Format),
     /// Check the whole set-up and say how to mend each fault
-    Doctor(output::Format),
+    Doctor(doctor::Arguments),
     /// List, show, retry or discard the rows that are retrying or dead
     #[command(subcommand)]
     Failed(failed::Command),
@@ -108,7 +108,7 @@ async fn execute(cli: Cli, backlog: &mut Option<logs::Backlog>) -> Result<ExitCo
         Command::Run(arguments) => run::execute(load(arguments.needs())?, arguments).await?,
         Command::Migrate(arguments) => migrate::execute(load(arguments.needs())?, arguments).await?,
         Command::Status(format) => status::execute(load(Needs::Database)?, format).await?,
-        Command::Doctor(format) => return doctor::execute(load(Needs::Both), format).await,
+        Command::Doctor(arguments) => return doctor::execute(load(Needs::Both), arguments).await,
         Command::Failed(command) => failed::execute(load(Needs::Database)?, command).await?,
         Command::Replay(arguments) => replay::execute(load(Needs::Database)?, arguments).await?,
         Command::Init(arguments) => init::execute(&*load(Needs::Database)?, arguments).await?,

@@ -71,6 +71,9 @@ async fn preview(settings: Arc<Settings>, limit: usize) -> Result<()> {
     if page.rows.is_empty() {
         eprintln!("no row is pending");
     }
+    if settings.table.tidy.is_some() {
+        eprintln!("a dry run leaves out table.tidy, so it also shows the rows that a real one would first delete");
+    }
     for found in page.rows {
         let mut report = match found.standing {
             Standing::Due(row) => as_sent(&row, &settings),

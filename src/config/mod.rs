@@ -133,7 +133,7 @@ impl Settings {
         let host_name = environment.get("HOSTNAME").cloned();
         let mut source = Source::load(file, environment.clone())?;
         let database = Database::load(&mut source, needs);
-        let mut table = Table::load(&mut source).unwrap_or_else(|| Table::built_in(&database.schema));
+        let mut table = Table::load(&mut source, needs).unwrap_or_else(|| Table::built_in(&database.schema));
         let settings = Self {
             broker: Broker::load(&mut source, needs),
             relay: Relay::load(&mut source, host_name),

@@ -67,7 +67,12 @@ impl Source {
     }
 
     pub fn has_section(&self, section: &str) -> bool {
-        self.values.keys().any(|name| name.strip_prefix(section).is_some_and(|rest| rest.starts_with('.')))
+        !self.names_in(section).is_empty()
+    }
+
+    pub fn names_in(&self, section: &str) -> Vec<String> {
+        let is_in = |name: &&String| name.strip_prefix(section).is_some_and(|rest| rest.starts_with('.'));
+        self.values.keys().filter(is_in).cloned().collect()
     }
 
     fn value(&mut self, name: &str) -> Option<Value> {

@@ -2,7 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::{presets::PRESETS, source::Source};
+use super::{
+    Needs,
+    presets::{Mapping, PRESETS, Preset, UNANSWERED},
+    source::Source,
+};
 
 /// The columns of the built-in table that an adopted table can map.
 pub const COLUMNS: [&str; 17] = [
@@ -38,6 +42,10 @@ pub struct Table {
     /// The order in which to number the rows that are there when the position column is added.
     pub backfill_order: Option<String>,
     pub columns: BTreeMap<&'static str, String>,
+    /// Statements for a library's other tables. They run before the first read, and at each sweep.
+    pub tidy: Option<String>,
+    /// For each answer that only the server can judge: SQL that must be true, and the problem otherwise.
+    pub checks: Vec<(String, String)>,
 }
 
 impl Table {
@@ -51,23 +59,28 @@ impl Table {
             unmark: Some("published_at = NULL".into()),
             backfill_order: None,
             columns: COLUMNS.into_iter().map(|column| (column, column.to_owned())).collect(),
+            tidy: None,
+            checks: Vec::new(),
         }
     }
 
-    pub(super) fn load(source: &mut Source) -> Option<Self> {
+    pub(super) fn load(source: &mut Source, needs: Needs) -> Option<Self> {
         let is_set = source.has_section("table");
-        let preset = source.choice("table.preset", &PRESETS.map(|preset| (preset.name, preset)));
+        let preset = source.choice("table.preset", &PRESETS.each_ref().map(|preset| (preset.name, preset)));
+        let answered = with_answers(source, preset, needs);
+        let is_settled = answered.is_some() && (preset.is_some() || source.text("table.preset").is_none());
+        let (of_preset, checks) = answered.unwrap_or_default();
         // An empty text takes back what the preset set.
         let mut setting = |key: &str| {
-            let from_preset = || preset?.settings.iter().find(|(name, _)| *name == key).map(|(_, sql)| sql.to_string());
+            let from_preset = || Some(preset?.expanded(of_preset.get(key)?));
             source.text(&format!("table.{key}")).or_else(from_preset).filter(|sql| !sql.trim().is_empty())
         };
-        let [name, position, pending, mark, unmark, backfill_order] =
-            ["name", "position", "pending", "mark", "unmark", "backfill_order"].map(&mut setting);
+        let [name, position, pending, mark, unmark, backfill_order, tidy] =
+            ["name", "position", "pending", "mark", "unmark", "backfill_order", "tidy"].map(&mut setting);
         let columns: BTreeMap<_, _> =
             COLUMNS.into_iter().filter_map(|column| Some((column, setting(&format!("columns.{column}"))?))).collect();
-        // What a mistyped preset would have set is not missing.
-        if !is_set || (preset.is_none() && source.text("table.preset").is_some()) {
+        // What a mistyped preset or an answer would have set is not missing.
+        if !is_set || !is_settled {
             return None;
         }
 
@@ -98,10 +111,46 @@ impl Table {
             unmark,
             backfill_order,
             columns,
+            tidy,
+            checks,
         })
     }
 
     pub fn column(&self, name: &str) -> Option<&str> {
         self.columns.get(name).map(String::as_str)
     }
+}
+
+/// The preset's settings and checks, or `None` if they depend on a missing answer. A question that
+/// changes no setting holds up only the sending.
+fn with_answers(
+    source: &mut Source,
+    preset: Option<&Preset>,
+    needs: Needs,
+) -> Option<(Mapping, Vec<(String, String)>)> {
+    let mut settings = preset.map(|preset| preset.settings.clone()).unwrap_or_default();
+    let (mut checks, mut is_settled, mut others) = (Vec::new(), true, source.names_in("table.answers"));
+    for question in preset.iter().flat_map(|preset| &preset.questions) {
+        let (name, asks) = (format!("table.answers.{}", question.name), question.asks.replace('\n', " "));
+        others.retain(|other| *other != name);
+        let answer = source.text(&name).or(question.default.clone());
+        match answer.and_then(|answer| question.answered(answer.trim())) {
+            Some(answered) => {
+                settings.extend(answered.settings);
+                checks.extend(answered.check.map(|sql| (sql, format!("{name}: that is no answer. {asks}"))));
+            }
+            None if question.affects_settings() || needs == Needs::Both => {
+                is_settled &= !question.affects_settings();
+                source.problem(&name, format!("needs an answer. {asks}"));
+            }
+            None => {}
+        }
+    }
+    for name in others {
+        if source.text(&name).is_some_and(|answer| [UNANSWERED, ""].contains(&answer.trim())) && needs == Needs::Both {
+            let cure = r#"do what the comment above it in the file asks, then answer "checked""#;
+            source.problem(&name, format!("needs an answer; {cure}"));
+        }
+    }
+    is_settled.then_some((settings, checks))
 }

@@ -14,6 +14,7 @@ mod store;
 
 pub use self::{
     admin::{
+        bodies::Bodies,
         checks::{Health, health},
         failed::{Correction, FailedFilter, RowReport},
         migrate::{SchemaError, installed_version, migrate, migration_script},

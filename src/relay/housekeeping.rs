@@ -77,7 +77,9 @@ impl Housekeeping {
             next = last?;
             sleep(took * 9).await;
         }
-        self.store.lock().await.check_position().await
+        let mut store = self.store.lock().await;
+        store.check_position().await?;
+        store.tidy_library_tables().await
     }
 
     async fn keep_pruning(&self) {

@@ -74,7 +74,8 @@ async fn open_store(settings: &Arc<Settings>, options: Options, telemetry: &Tele
         sleep(reconnect_pause(failures)).await;
         let opening = async {
             let mut store = Store::open(settings.clone()).await?;
-            store.check_position().await.map(|()| store)
+            store.check_position().await?;
+            store.tidy_library_tables().await.map(|()| store)
         };
         match opening.await {
             Err(error) if options.wait_for_schema || !(error.is::<SchemaError>() || error.is::<SettingsError>()) => {

@@ -12,6 +12,7 @@ mod destinations;
 mod duplicates;
 mod examples;
 mod failover;
+mod guessing;
 mod harm;
 mod identity;
 mod loss;

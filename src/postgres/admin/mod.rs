@@ -1,5 +1,6 @@
 //! What the commands and the housekeeping do to the table. None of it is on a row's way to the broker.
 
+pub mod bodies;
 pub mod checks;
 pub mod failed;
 pub mod migrate;

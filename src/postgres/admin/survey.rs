@@ -230,6 +230,17 @@ impl Store {
         Ok(())
     }
 
+    /// The exchanges and routing keys of the table's rows, published or not, as far as a sample shows.
+    pub async fn destinations(&mut self) -> Result<Vec<[String; 2]>> {
+        const DESTINATIONS: &str = "SELECT DISTINCT ARRAY[coalesce({exchange}, $1::text), {routing_key}]
+            FROM ((SELECT * FROM {table} t LIMIT 50000) UNION ALL
+                  (SELECT * FROM {table} t WHERE ({pending}) ORDER BY {position} DESC LIMIT 50000)) t
+            WHERE {routing_key} IS NOT NULL LIMIT 1000";
+        let default = self.settings.broker.exchange.as_str().into();
+        let rows = self.run("destinations", |sql| sql.render(DESTINATIONS, &[]), &[default]).await?;
+        rows.iter().map(|row| Fields::of(row).take()).collect()
+    }
+
     /// The exchanges that the first unpublished rows name.
     pub async fn pending_exchanges(&mut self) -> Result<Vec<String>> {
         let build = |sql: &Sql<'_>| {

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::{
     message::RowId,
@@ -16,6 +16,13 @@ impl Store {
     pub async fn tidy_records(&mut self, after: RowId) -> Result<Option<RowId>> {
         let build = |sql: &Sql<'_>| sql.render(include_str!("sql/tidy_records.sql"), &[]);
         Fields::of_first(&self.run("tidy_records", build, &[after.into(), DELETE_ROWS.into()]).await?)?.take()
+    }
+
+    pub async fn tidy_library_tables(&mut self) -> Result<()> {
+        let Some(statements) = &self.shape.table.tidy else { return Ok(()) };
+        let statements =
+            statements.replace("{table}", &self.shape.full_name).replace("{namespace}", &self.shape.namespace);
+        self.session.script(&statements).await.map(drop).context("table.tidy failed")
     }
 
     /// Deletes published rows older than `keep`, and also returns how many.

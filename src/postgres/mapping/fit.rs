@@ -14,6 +14,12 @@ impl Shape {
     pub async fn check_settings(&mut self, session: &mut Session) -> Result<()> {
         let mut problems = Vec::new();
         let table = self.table.clone();
+        for (check, problem) in &table.checks {
+            let passed = refusal(session.script(&format!("SELECT WHERE {check}")).await)?;
+            if !passed.is_ok_and(|rows| !rows.is_empty()) {
+                problems.push(problem.clone());
+            }
+        }
         for (&column, sql) in &table.columns {
             let allowed: Vec<&str> = match column {
                 "priority" | "ttl_ms" => INTEGERS.into(),

@@ -353,6 +353,10 @@ impl World {
         serde_json::from_str::<Vec<Value>>(&list).unwrap().len()
     }
 
+    pub async fn definitions(&self) -> String {
+        http_get(management_url("definitions")).await.unwrap().1
+    }
+
     /// The URL of a new account that may do nothing but write to these exchanges.
     pub async fn write_only_account(&self, exchanges: &str, password: &str) -> String {
         manage(&format!("users/{}", self.name), json!({ "password": password, "tags": "" })).await;

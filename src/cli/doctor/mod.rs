@@ -1,6 +1,12 @@
 //! Looks and publishes nothing.
 
-use std::{process::ExitCode, sync::Arc};
+mod messages;
+
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+    sync::Arc,
+};
 
 use anyhow::Result;
 use serde::Serialize;
@@ -20,6 +26,15 @@ use crate::{
 
 const OLD_TRANSACTION_SECONDS: f64 = 600.0;
 const BLOAT_TUPLES: i64 = 500_000;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    format: Format,
+    /// Also find the rows that no queue would take, by the output of `rabbitmqctl export_definitions`
+    #[arg(long, value_name = "PATH")]
+    definitions: Option<PathBuf>,
+}
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -55,12 +70,13 @@ impl Findings {
     }
 }
 
-pub async fn execute(settings: Result<Arc<Settings>, SettingsError>, format: Format) -> Result<ExitCode> {
+pub async fn execute(settings: Result<Arc<Settings>, SettingsError>, arguments: Arguments) -> Result<ExitCode> {
+    let Arguments { format, definitions } = arguments;
     let mut findings = Findings::default();
     match &settings {
         Ok(settings) => {
             findings.ok("settings", "valid");
-            let exchanges = check_database(&mut findings, settings).await.unwrap_or_default();
+            let exchanges = check_database(&mut findings, settings, definitions.as_deref()).await.unwrap_or_default();
             check_broker(&mut findings, settings, &exchanges).await;
         }
         Err(SettingsError(problems)) => {
@@ -85,7 +101,11 @@ pub async fn execute(settings: Result<Arc<Settings>, SettingsError>, format: For
 }
 
 /// Returns the exchanges that pending rows name.
-async fn check_database(findings: &mut Findings, settings: &Arc<Settings>) -> Option<Vec<String>> {
+async fn check_database(
+    findings: &mut Findings,
+    settings: &Arc<Settings>,
+    definitions: Option<&Path>,
+) -> Option<Vec<String>> {
     let health = health(&mut Session::to_any_server(&settings.database), settings).await;
     let health =
         findings.passed("database", health, "check database.url, and that the server is up and lets this role in")?;
@@ -135,6 +155,10 @@ async fn check_database(findings: &mut Findings, settings: &Arc<Settings>) -> Op
     check_table(findings, settings, &health);
     check_order(findings, &mut store, &health.role).await;
     check_rows(findings, &mut store).await;
+    messages::check_bodies(findings, &mut store).await;
+    if let Some(path) = definitions {
+        messages::check_routes(findings, &mut store, path).await;
+    }
     findings.passed("rows", store.pending_exchanges().await, "mend the cause that is named")
 }
 
