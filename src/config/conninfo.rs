@@ -20,10 +20,14 @@ pub fn parse(text: &str) -> Result<Parameters> {
     }
 }
 
-/// `Host=a;Username=b` has its first `;` before its second `=`, and no blank between the two values.
+/// To libpq a `;` is part of a value, and blanks separate.
 fn is_dotnet(text: &str) -> bool {
-    let first_value = text.split('=').nth(1).unwrap_or_default().trim();
-    first_value.split_whitespace().next().is_some_and(|word| word.contains(';') && !word.starts_with('\''))
+    let mut pairs = text.split(';').filter_map(|pair| pair.split_once('='));
+    text.contains(';') && pairs.any(|(name, value)| is_host(name) && !value.contains('='))
+}
+
+fn is_host(name: &str) -> bool {
+    ["host", "server"].contains(&name.trim().to_lowercase().as_str())
 }
 
 fn from_url(scheme: &str, rest: &str) -> Result<Parameters> {
@@ -113,7 +117,6 @@ fn from_pairs(text: &str, separates: fn(char) -> bool) -> Result<Parameters> {
         parameters.push((name.trim().to_owned(), if quote.is_some() { value } else { value.trim_end().to_owned() }));
     }
     if is_dotnet {
-        let is_host = |name: &str| ["host", "server"].contains(&name.to_lowercase().as_str());
         if let Some((_, hosts)) = parameters.iter().find(|(name, hosts)| is_host(name) && hosts.contains(':')) {
             let (names, ports) = split_hosts(hosts)?;
             parameters.extend([("host".into(), names), ("port".into(), ports)]);

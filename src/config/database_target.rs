@@ -10,7 +10,7 @@ use super::{conninfo, tls::TlsFiles};
 
 /// Each parameter that is acted on, its variable, and what other drivers call it. Names are compared
 /// without case, blanks, `-` and `_`.
-const PARAMETERS: [(&str, &str, &[&str]); 17] = [
+const PARAMETERS: [(&str, &str, &[&str]); 18] = [
     ("host", "PGHOST", &["server"]),
     ("hostaddr", "PGHOSTADDR", &[]),
     ("port", "PGPORT", &[]),
@@ -23,6 +23,7 @@ const PARAMETERS: [(&str, &str, &[&str]); 17] = [
     ("sslmode", "PGSSLMODE", &[]),
     ("ssl", "PGREQUIRESSL", &["requiressl", "usessl", "tls"]),
     ("sslaccept", "", &[]),
+    ("trustservercertificate", "", &[]),
     ("sslrootcert", "PGSSLROOTCERT", &["sslca", "rootcertificate"]),
     ("sslcert", "PGSSLCERT", &["sslcertificate"]),
     ("sslkey", "PGSSLKEY", &[]),
@@ -46,7 +47,7 @@ const UNSUPPORTED: [(&str, &str, &[&str], &str); 17] = [
     ("sslsni", "PGSSLSNI", &["1", "true"], "the host's name is always sent; remove it"),
     ("sslnegotiation", "PGSSLNEGOTIATION", &["postgres"], "remove it"),
     ("sslcompression", "", &["0", "1"], "remove it"),
-    ("trustservercertificate", "", &["true"], "use SSL Mode=VerifyFull"),
+    ("checkcertificaterevocation", "", &["false"], "revocation is not checked; remove it"),
     ("sslfactory", "", &["org.postgresql.ssl.nonvalidatingfactory"], "use sslmode and sslrootcert"),
     ("service", "PGSERVICE", &[], "copy the service's parameters into the string"),
     ("passfile", "", &[], "name the file with the variable PGPASSFILE"),
@@ -82,8 +83,8 @@ pub struct DatabaseTarget {
     pub connect_timeout: Option<Duration>,
     pub tls_mode: TlsMode,
     pub tls: TlsFiles,
-    /// The names of parameters for another driver that have no bearing on security.
-    pub ignored: Vec<String>,
+    /// How many parameters are for another driver and have no bearing on security.
+    pub ignored: usize,
 }
 
 type Values = BTreeMap<String, String>;
@@ -112,35 +113,43 @@ fn plain(text: &str) -> String {
     text.to_lowercase().replace([' ', '-', '_'], "")
 }
 
-/// The variables, overlaid with the string. Also returns the names that are ignored.
-fn gather(text: &str) -> Result<(Values, Vec<String>)> {
+/// The variables, overlaid with the string. Also returns how many are ignored.
+fn gather(text: &str) -> Result<(Values, usize)> {
     let variables =
         PARAMETERS.iter().map(|known| (known.0, known.1)).chain(UNSUPPORTED.iter().map(|known| (known.0, known.1)));
     let from_variables = variables.filter(|(_, variable)| !variable.is_empty());
     let from_variables =
         from_variables.filter_map(|(name, variable)| Some((name.to_owned(), std::env::var(variable).ok()?)));
-    let (mut values, mut ignored) = (Values::new(), Vec::new());
+    let from_variables = from_variables.filter(|(_, value)| !value.is_empty());
+    let security_word = |text: &str| SECURITY_WORDS.into_iter().find(|word| plain(text).contains(word));
+    let (mut values, mut ignored) = (Values::new(), 0);
+    // No error has a name that is not known here, as it may be a piece of a password.
     for (name, value) in from_variables.chain(conninfo::parse(text)?) {
         let name = plain(&name);
         let known = PARAMETERS.iter().find(|(known, _, others)| *known == name || others.contains(&name.as_str()));
-        values.insert(known.map_or(name, |known| known.0.to_owned()), value);
-    }
-    values.retain(|_, value| !value.is_empty());
-    for (name, value) in values.iter().filter(|(name, _)| !PARAMETERS.iter().any(|known| known.0 == *name)) {
-        // A name that is not one may be a piece of a password.
+        let name = known.map_or(name, |known| known.0.to_owned());
+        let is_name = name.chars().all(|letter| letter.is_ascii_alphanumeric() || "[].".contains(letter));
+        let mut swallowed = value.split(['?', ';', '&']).skip(1).filter_map(|pair| pair.split_once('='));
         ensure!(
-            name.chars().all(|letter| letter.is_ascii_alphanumeric() || "[].".contains(letter)),
-            "a parameter's name is malformed"
+            is_name && (name == "password" || !swallowed.any(|(name, _)| security_word(name).is_some())),
+            "a parameter is malformed; a URL has ?name=value for the first, and &name=value for each other"
         );
-        match UNSUPPORTED.iter().find(|known| plain(known.0) == *name) {
-            Some((_, _, harmless, _)) if harmless.contains(&value.to_lowercase().as_str()) => {}
-            Some((name, _, _, cure)) => bail!("{name} is not supported with this value; {cure}"),
-            None if SECURITY_WORDS.iter().any(|word| name.contains(word)) => {
+        if !value.is_empty() {
+            values.insert(name, value);
+        } else if ["ssl", "sslmode"].contains(&name.as_str()) {
+            bail!("{name} has no value; write sslmode=verify-full, or another mode");
+        }
+    }
+    for (name, value) in values.iter().filter(|(name, _)| !PARAMETERS.iter().any(|known| known.0 == *name)) {
+        match (UNSUPPORTED.iter().find(|known| plain(known.0) == *name), security_word(name)) {
+            (Some((_, _, harmless, _)), _) if harmless.contains(&value.to_lowercase().as_str()) => {}
+            (Some((name, _, _, cure)), _) => bail!("{name} is not supported with this value; {cure}"),
+            (None, Some(word)) => {
                 bail!(
-                    "the parameter {name} seems to be about security, and is not supported; use sslmode, sslrootcert, sslcert and sslkey"
+                    "a parameter with {word:?} in its name is not supported; use sslmode, sslrootcert, sslcert and sslkey"
                 )
             }
-            None => ignored.push(name.clone()),
+            (None, None) => ignored += 1,
         }
     }
     Ok((values, ignored))
@@ -209,6 +218,9 @@ fn tls(values: &Values, files: &TlsFiles) -> Result<(TlsMode, TlsFiles)> {
     let mode = match mode.unwrap_or(if must_verify { TlsMode::VerifyFull } else { TlsMode::Prefer }) {
         mode if wants_system && mode < TlsMode::VerifyFull => bail!("sslrootcert=system needs sslmode=verify-full"),
         TlsMode::Disable if files.are_set() => bail!("database.tls is set, so sslmode cannot be disable"),
+        TlsMode::Require if values.get("trustservercertificate").is_some_and(|trusts| plain(trusts) != "true") => {
+            TlsMode::VerifyFull
+        }
         TlsMode::Require if ca.is_some() => TlsMode::VerifyCa,
         // Anyone can get some certificate from a public authority.
         TlsMode::VerifyCa if ca.is_none() => TlsMode::VerifyFull,

@@ -14,6 +14,7 @@ async fn a_string_that_works_in_psql_or_in_a_framework_works_here() {
         format!("postgresql://postgres:unused@/{name}?host={folder}&port={port}"),
         format!("postgresql://postgres@{}:{port}/{name}?sslmode=require", folder.replace('/', "%2F")),
         format!("host=127.0.0.1 port={port} user=postgres dbname='{name}'"),
+        format!("password=a;b host=127.0.0.1 port={port} user=postgres dbname={name}"),
         format!("hostaddr=127.0.0.1 port={port} user=postgres dbname={name}"),
         format!("postgres://postgres@127.0.0.1:{closed},127.0.0.1:{port}/{name}?target_session_attrs=read-write"),
     ] {
@@ -27,7 +28,9 @@ async fn a_string_that_works_in_psql_or_in_a_framework_works_here() {
         format!("postgresql+psycopg://postgres@127.0.0.1:{port}/{name}"),
         format!("jdbc:postgresql://127.0.0.1:{port}/{name}?user=postgres&reWriteBatchedInserts=true"),
         format!("postgresql://postgres@127.0.0.1:{port}/{name}?schema=public&connection_limit=5"),
-        format!("Host=127.0.0.1;Port={port};Username=postgres;Database={name};Maximum Pool Size=5"),
+        format!(
+            "Host=127.0.0.1;Port={port};Username=postgres;Database={name};Maximum Pool Size=5;Trust Server Certificate=false"
+        ),
     ] {
         world.set("DATABASE_URL", string).command(&["status"]).await.succeeded();
     }

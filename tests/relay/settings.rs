@@ -130,7 +130,7 @@ async fn a_rotated_secret_file_is_read_again_and_nothing_secret_reaches_any_outp
     let mut world = World::new().await;
     let proxy = Proxy::to(&world.write_only_account(".*", "first-secret").await.replace(":first-secret", ""));
     let file = world.file("password", "first-secret\n");
-    let database = world.database_url.replace("postgres@", "postgres:db-secret@") + "?schema=name-secret";
+    let database = world.database_url.replace("postgres@", "postgres:db-secret@") + "?password=db&tail-secret=x";
     world.set("AMQP_URL", &proxy.url).set("broker.password_file", file).set("DATABASE_URL", database);
     let relay = world.set("log.level", "trace").relay().active().await;
 
@@ -151,7 +151,7 @@ async fn a_rotated_secret_file_is_read_again_and_nothing_secret_reaches_any_outp
     for output in
         [relay.log(), relay.get("/metrics").await.1, relay.get("/status.json").await.1, doctor.stdout, doctor.stderr]
     {
-        assert!(!output.contains("-secret"), "{output}");
+        assert!(!output.contains("-secret") && !output.contains("tailsecret"), "{output}");
     }
 }
 

@@ -79,7 +79,9 @@ async fn each_way_of_asking_for_security_is_refused_by_a_server_without_tls() {
         ["ssl=true", "sslmode=require", "sslmode=verify-full", "channel_binding=require", "gssencmode=require"];
     let of_others =
         ["ssl=require", "ssl=1", "ssl-mode=verify-full", "sslaccept=strict", "sslMode=REQUIRE", "encrypt=true"];
-    for parameter in of_libpq.iter().chain(&of_others) {
+    let mistyped =
+        ["sslmode=require&sslmode=", "schema=a?sslmode=require", "schema=a;ssl=true", "sslmode%3Drequire", "ssl"];
+    for parameter in of_libpq.iter().chain(&of_others).chain(&mistyped) {
         world.set("DATABASE_URL", format!("{url}?{parameter}"));
         assert_eq!(world.connects().await, Connects { psql: false, relay: false }, "{parameter}");
     }

@@ -36,8 +36,10 @@ pub async fn target(database: &config::Database) -> Result<DatabaseTarget> {
     let mut target = database.target()?;
     // The string is often the service's own, with parameters for another driver.
     static WARNING: Once = Once::new();
-    if !target.ignored.is_empty() {
-        WARNING.call_once(|| tracing::warn!(names = ?target.ignored, "ignoring parameters of database.url"));
+    if target.ignored > 0 {
+        WARNING.call_once(|| {
+            tracing::warn!(count = target.ignored, "ignoring parameters of database.url that are for another driver")
+        });
     }
     ensure!(
         target.tls.ca.is_none() || system_roots_are_hidden(),
