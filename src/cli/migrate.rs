@@ -1,12 +1,14 @@
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::output::print;
 use crate::{
     config::{Needs, Settings},
     outbox::BEFORE_ALL,
-    postgres::{Session, Shape, Step, Store, apply_step, installed_version, migrate, migration_script, missing_steps},
+    postgres::{
+        Grantee, Session, Shape, Step, Store, apply_step, installed_version, migrate, migration_script, missing_steps,
+    },
 };
 
 #[derive(clap::Args)]
@@ -20,6 +22,9 @@ pub struct Arguments {
     /// Also add what an adopted table lacks: the position column, the indexes, the wake-up trigger
     #[arg(long, conflicts_with = "print")]
     alter_table: bool,
+    /// Also give each role what it needs, as in `producer=shop relay=relay operator=oncall`
+    #[arg(long, value_name = "DUTY=ROLE", num_args = 1.., conflicts_with = "from")]
+    grants: Vec<Grantee>,
 }
 
 impl Arguments {
@@ -30,6 +35,9 @@ impl Arguments {
 
 pub async fn execute(shared: Arc<Settings>, arguments: Arguments) -> Result<()> {
     let settings = &*shared;
+    if arguments.print && !arguments.grants.is_empty() {
+        return print(grants(settings, &arguments.grants).await?.trim_end());
+    }
     if let Some(from) = arguments.from.or((arguments.print && !settings.table.is_adopted).then_some(0)) {
         return print(migration_script(settings, from));
     }
@@ -71,7 +79,20 @@ pub async fn execute(shared: Arc<Settings>, arguments: Arguments) -> Result<()> 
             settings.table.name
         ))?;
     }
+    if !arguments.grants.is_empty() {
+        let granted = session.script(&grants(settings, &arguments.grants).await?).await;
+        granted.context("nothing was granted; each role must exist, and the tables' owner must run this")?;
+        print("done: the grants")?;
+    }
     Ok(())
+}
+
+async fn grants(settings: &Settings, grantees: &[Grantee]) -> Result<String> {
+    let adopted = match settings.table.is_adopted {
+        true => Some(Shape::read(&mut Session::new(&settings.database), &settings.table).await?),
+        false => None,
+    };
+    Ok(grantees.iter().map(|grantee| grantee.statements(settings, adopted.as_ref())).collect())
 }
 
 fn print_step(step: &Step) -> Result<()> {

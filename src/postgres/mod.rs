@@ -17,6 +17,7 @@ pub use self::{
         bodies::Bodies,
         checks::{Health, health},
         failed::{Correction, FailedFilter, RowReport},
+        grants::Grantee,
         migrate::{SchemaError, installed_version, migrate, migration_script},
         replay::ReplayFilter,
         survey::{FailureGroup, ShutReport, Survey},

@@ -131,12 +131,61 @@ async fn migrations_at_once_all_succeed_and_touch_nothing_of_the_service() {
     assert_eq!(world.number("SELECT count(*) FROM pg_class WHERE relnamespace = 'public'::regnamespace").await, 1);
 }
 
-/// Makes the roles of docs/deploying.md with its own SQL, and returns their URLs.
+/// Makes the roles of docs/deploying.md with its own command, and returns their URLs.
 async fn documented_roles(world: &World) -> [String; 3] {
-    let guide = include_str!("../../docs/deploying.md");
-    world
-        .roles(guide.split("```sql\n").find(|block| block.contains("GRANT")).unwrap().split("```").next().unwrap())
-        .await
+    let command = crate::support::snippets("deploying", "sh").remove(0) + " --print";
+    world.roles(&world.command(&command.split_whitespace().skip(1).collect::<Vec<_>>()).await.succeeded().stdout).await
+}
+
+#[tokio::test]
+async fn a_plain_owner_can_grant_on_either_kind_of_table_and_a_producer_reads_back_no_payload() {
+    let mut world = World::bare().await;
+    world.queue("inbox", "quorum", &[]).await;
+    let [producer, relay, owner] =
+        world.roles(&format!("ALTER DATABASE {} OWNER TO outbox_operator", world.name)).await;
+    let grants = [format!("producer={}_my_service", world.name), format!("relay={}_outbox_relay", world.name)];
+    let migrate = ["migrate", "--alter-table", "--grants", &grants[0], &grants[1]];
+    world.set("DATABASE_URL", &owner).command(&migrate).await.succeeded();
+    world.command(&["migrate", "--grants", "relay=nobody; --"]).await.failed_with(1, "each role must exist");
+    let as_role = |role: &str, sql: &str| format!("SET LOCAL ROLE {}_{role}; {sql}", world.name);
+    let statements = [
+        as_role(
+            "my_service",
+            "INSERT INTO outbox.messages (routing_key, payload) VALUES ('inbox', '1') RETURNING id, message_id",
+        ),
+        as_role(
+            "outbox_operator",
+            "CREATE SCHEMA app; CREATE TABLE app.box (id serial PRIMARY KEY, queue text, payload json, sent boolean)",
+        ),
+        as_role("my_service", "INSERT INTO app.box (queue, payload) VALUES ('inbox', '2')"),
+    ];
+    world.sql(&statements[0]).await;
+    world.set("DATABASE_URL", &relay).relay_all().await.succeeded();
+    world.set("DATABASE_URL", producer).command(&["status"]).await.failed_with(1, "permission denied");
+    let may_read =
+        format!("SELECT has_column_privilege('{}_my_service', 'outbox.messages', 'payload', 'SELECT')", world.name);
+    assert_eq!(world.texts(&may_read).await, ["f"]);
+
+    world.sql(&statements[1]).await;
+    let settings = world.set("DATABASE_URL", owner).command(&["init", "--table", "app.box", "-o", "-"]).await.stdout;
+    world.configure(&settings).set("database.schema", "second").command(&migrate).await.succeeded();
+    world.sql(&statements[2]).await;
+    world.set("DATABASE_URL", relay).relay_all().await.succeeded();
+    assert_eq!(world.received().await, [1, 2]);
+}
+
+#[tokio::test]
+async fn another_tools_schema_migrations_is_named_and_left_alone() {
+    let mut world = World::bare().await;
+    world.sql("CREATE TABLE schema_migrations (version text); INSERT INTO schema_migrations VALUES ('20270101')").await;
+    for command in ["migrate", "run", "doctor"] {
+        world
+            .set("database.schema", "public")
+            .command(&[command])
+            .await
+            .failed_with(1, "another tool's schema_migrations");
+    }
+    assert_eq!(world.texts("SELECT version FROM schema_migrations").await, ["20270101"]);
 }
 
 #[tokio::test]

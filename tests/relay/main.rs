@@ -16,6 +16,7 @@ mod guessing;
 mod harm;
 mod identity;
 mod loss;
+mod manual;
 mod marks;
 mod order;
 mod positions;

@@ -167,13 +167,19 @@ async fn installed(session: &mut Session, settings: &Settings) -> Result<Install
     let schema = &settings.database.schema;
     // The catalogs are read directly, since a name looked up earlier in a transaction stays cached.
     let look = Statement::plain(
-        "SELECT count(*) > 0, count(c.oid) > 0 FROM pg_namespace n
-         LEFT JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = 'schema_migrations' WHERE n.nspname = $1::text",
+        "SELECT count(*) > 0, bool_or(c.relname = 'schema_migrations') IS TRUE, count(c.oid) = 3 FROM pg_namespace n
+         LEFT JOIN pg_class c ON c.relnamespace = n.oid AND c.relname IN ('schema_migrations', 'control', 'replicas')
+         WHERE n.nspname = $1::text",
     );
     let rows = session.query(&look, &[schema.as_str().into()]).await?;
     let mut fields = Fields::of_first(&rows)?;
     let mut installed = Installed { has_schema: fields.take()?, version: 0, adopted: None };
     if fields.take()? {
+        let is_ours: bool = fields.take()?;
+        let problem = format!(
+            "the schema {schema} has another tool's schema_migrations; set database.schema to one that is the relay's alone"
+        );
+        ensure!(is_ours, SchemaError(problem));
         let sql = format!(
             "SELECT (SELECT max(version) FROM \"{schema}\".schema_migrations), adopted FROM \"{schema}\".control"
         );

@@ -3,6 +3,7 @@
 pub mod bodies;
 pub mod checks;
 pub mod failed;
+pub mod grants;
 pub mod migrate;
 pub mod replay;
 pub mod survey;

@@ -51,3 +51,9 @@ pub fn assert_first_deliveries_in_order(received: &[i64], last: i64, keys: i64) 
     }
     assert_eq!(seen.len() as i64, last);
 }
+
+/// The code blocks in this language on a page of docs/.
+pub fn snippets(page: &str, language: &str) -> Vec<String> {
+    let text = std::fs::read_to_string(format!("{}/docs/{page}.md", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    text.split(&format!("```{language}\n")).skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()).collect()
+}

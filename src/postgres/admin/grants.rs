@@ -1,0 +1,82 @@
+//! What each role needs, and no more. No role is granted to another, which a schema's owner may not do.
+
+use std::str::FromStr;
+
+use crate::{config::Settings, postgres::Shape};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Duty {
+    Producer,
+    Relay,
+    Operator,
+}
+
+/// `relay=NAME` and the like.
+#[derive(Clone)]
+pub struct Grantee {
+    duty: Duty,
+    role: String,
+}
+
+impl FromStr for Grantee {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const EXPECTED: &str = "expected producer=NAME, relay=NAME or operator=NAME";
+        let (duty, role) = text.split_once('=').filter(|(_, role)| !role.is_empty()).ok_or(EXPECTED)?;
+        let duty = match duty.to_lowercase().as_str() {
+            "producer" => Duty::Producer,
+            "relay" => Duty::Relay,
+            "operator" => Duty::Operator,
+            _ => return Err(EXPECTED),
+        };
+        Ok(Self { duty, role: role.to_owned() })
+    }
+}
+
+impl Grantee {
+    /// `adopted` is the shape of the table, unless it is the built-in one.
+    pub fn statements(&self, settings: &Settings, adopted: Option<&Shape>) -> String {
+        let schema = format!("\"{}\"", settings.database.schema);
+        let mut grants = vec![format!("USAGE ON SCHEMA {schema}")];
+        grants.extend(match adopted {
+            Some(shape) => self.on_adopted(settings, shape),
+            None => self.on_built_in(&schema),
+        });
+        if self.duty != Duty::Producer {
+            grants.push(format!("SELECT, INSERT, UPDATE, DELETE ON {schema}.failures, {schema}.replicas"));
+            grants.push(format!("SELECT ON {schema}.control, {schema}.schema_migrations"));
+        }
+        if self.duty == Duty::Operator {
+            grants.push(format!("UPDATE ON {schema}.control"));
+            grants.push(format!("SELECT, INSERT ON {schema}.discarded"));
+            grants.push(format!("SELECT ON {schema}.unpublished"));
+        }
+        let role = self.role.replace('"', "\"\"");
+        grants.iter().map(|grant| format!("GRANT {grant} TO \"{role}\";\n")).collect()
+    }
+
+    fn on_built_in(&self, schema: &str) -> Vec<String> {
+        let privileges = match self.duty {
+            // An ORM reads back what the server filled in.
+            Duty::Producer => "INSERT, SELECT (id, message_id, created_at)",
+            Duty::Relay => "SELECT, UPDATE (published_at), DELETE",
+            Duty::Operator => "SELECT, UPDATE (published_at, exchange, routing_key), DELETE",
+        };
+        vec![format!("{privileges} ON {schema}.messages")]
+    }
+
+    fn on_adopted(&self, settings: &Settings, shape: &Shape) -> Vec<String> {
+        let deletes = shape.table.mark.is_none() || settings.retention.is_some();
+        let (privileges, on_sequence) = match self.duty {
+            Duty::Producer => ("INSERT", "USAGE"),
+            _ if deletes => ("SELECT, UPDATE, DELETE", "SELECT"),
+            _ => ("SELECT, UPDATE", "SELECT"),
+        };
+        let sequence = shape.position().and_then(|column| column.sequence.as_deref());
+        [format!("USAGE ON SCHEMA {}", shape.namespace), format!("{privileges} ON {}", shape.full_name)]
+            .into_iter()
+            .chain(sequence.map(|sequence| format!("{on_sequence} ON SEQUENCE {sequence}")))
+            .collect()
+    }
+}
