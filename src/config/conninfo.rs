@@ -116,11 +116,10 @@ fn from_pairs(text: &str, separates: fn(char) -> bool) -> Result<Parameters> {
         rest = rest[rest.len() - left..].trim_start_matches(|letter: char| separates(letter) || letter.is_whitespace());
         parameters.push((name.trim().to_owned(), if quote.is_some() { value } else { value.trim_end().to_owned() }));
     }
-    if is_dotnet {
-        if let Some((_, hosts)) = parameters.iter().find(|(name, hosts)| is_host(name) && hosts.contains(':')) {
-            let (names, ports) = split_hosts(hosts)?;
-            parameters.extend([("host".into(), names), ("port".into(), ports)]);
-        }
+    if let Some((_, hosts)) = parameters.iter().find(|(name, hosts)| is_dotnet && is_host(name) && hosts.contains(':'))
+    {
+        let (names, ports) = split_hosts(hosts)?;
+        parameters.extend([("host".into(), names), ("port".into(), ports)]);
     }
     Ok(parameters)
 }
