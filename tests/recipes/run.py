@@ -15,10 +15,11 @@ import psycopg
 import sqlalchemy
 from django.conf import settings
 
-relay, node_modules = sys.argv[1:]
+relay, node_modules, jdbc_driver = sys.argv[1:]
 guide = (Path(__file__).parents[2] / "docs/producing.md").read_text()
 plain, alchemy, model, task = re.findall(r"```python\n(.*?)```", guide, re.S)
 [javascript] = re.findall(r"```js\n(.*?)```", guide, re.S)
+[java] = re.findall(r"```java\n(.*?)```", guide, re.S)
 event = {"order_id": 991, "note": 'a "naïve" one'}
 
 owner = psycopg.connect(os.environ["DATABASE_URL"], autocommit=True)
@@ -71,6 +72,17 @@ const client = new (require("pg").Client)({json.dumps(url)}), key = "k", event =
 """
 subprocess.run(["node", "-e", program], check=True, env={**os.environ, "NODE_PATH": node_modules})
 check("node-postgres")
+
+with tempfile.TemporaryDirectory() as folder:
+    source = Path(folder, "Recipe.java")
+    source.write_text(f"""class Recipe {{ public static void main(String[] words) throws Exception {{
+        var connection = java.sql.DriverManager.getConnection(words[0]);
+        String key = "k", json = words[1];
+        {java}
+    }} }}""")
+    jdbc_url = f"jdbc:postgresql://127.0.0.1:{owner.info.port}/postgres?user=shop"
+    subprocess.run(["java", "-cp", jdbc_driver, source, jdbc_url, json.dumps(event)], check=True)
+    check("JDBC")
 
 with tempfile.TemporaryDirectory() as folder:
     done = Path(folder, "done")
