@@ -16,7 +16,7 @@ const WORKLOADS: [(&str, &str); 15] = [
     ("drain", "250,000 rows beside the ceiling and the textbook loop (the default)"),
     ("keys", "no keys, distinct keys, skewed keys; a classic queue and a stream"),
     ("bodies", "4 KiB, 64 KiB and 1 MiB bodies; ten headers"),
-    ("hot", "one key with a backlog, strict and pipelined"),
+    ("hot", "one key with a backlog, strict and pipelined, and the latency of the other keys"),
     ("hindered", "long round trips, old transactions, and held, failing, scheduled or waiting rows"),
     ("adopted", "an adopted table in both marking styles"),
     ("latency", "insert to consumer at 5, 500 and 10,000 rows a second"),
@@ -70,6 +70,7 @@ async fn run(name: &str) {
             against_ceiling("one key, strict", Work { key: "1", rows: 6_000, window: 1, ..plain }).await;
             against_ceiling("one key, pipelined", Work { key: "1", rows: 300_000, ordering: "pipelined", ..plain })
                 .await;
+            latency::report(Hindrance::HotKey.name(), 500, Some(Hindrance::HotKey)).await;
         }
         "hindered" => {
             against_plain(
@@ -92,7 +93,7 @@ async fn run(name: &str) {
             }
         }
         "hindered-latency" => {
-            for hindrance in [&Hindrance::ALL[1..], &[Hindrance::HotKey]].concat() {
+            for hindrance in Hindrance::ALL.into_iter().skip(1) {
                 latency::report(hindrance.name(), 500, Some(hindrance)).await;
             }
         }

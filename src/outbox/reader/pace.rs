@@ -1,6 +1,6 @@
 //! When each kind of read is due, and how many rows it asks for.
 
-use super::request::Page;
+use super::request::{Hints, Page};
 use crate::{
     message::{MILLISECOND, Micros},
     outbox::{Policy, RECONNECT},
@@ -18,7 +18,10 @@ const CENSUS_INTERVAL: Micros = 250 * MILLISECOND;
 const CROWDED_CENSUS_INTERVAL: Micros = 20 * MILLISECOND;
 const CHANGES_INTERVAL: Micros = 700 * MILLISECOND;
 const CHANGES_PAUSE: Micros = 20 * MILLISECOND;
-const NEWEST_INTERVAL: Micros = 50 * MILLISECOND;
+const NEWEST_INTERVAL: Micros = 3 * MILLISECOND;
+/// A backlog at the far end is cheaper to leave to the scan than to read by key.
+const CROWDED_NEWEST_INTERVAL: Micros = 50 * MILLISECOND;
+const CROWDED_NEWEST_LANES: usize = 64;
 /// At this rate polls are as quick as wake-ups.
 const HUSH_ROWS: usize = 75;
 const HUSH_PERIOD: Micros = 40 * MILLISECOND;
@@ -174,8 +177,9 @@ impl Pace {
         self.newest_at
     }
 
-    pub fn took_newest(&mut self, now: Micros) {
-        self.newest_at = now + NEWEST_INTERVAL;
+    pub fn took_newest(&mut self, now: Micros, hints: &Hints) {
+        let is_crowded = hints.is_full || hints.lanes.len() >= CROWDED_NEWEST_LANES;
+        self.newest_at = now + if is_crowded { CROWDED_NEWEST_INTERVAL } else { NEWEST_INTERVAL };
     }
 
     /// Sizes are unknown until rows arrive, so each page is sized by the one before.

@@ -44,7 +44,7 @@ impl Reader {
                 intake.findings.push(Finding::Checked { asked, due, at: asked_at })
             }
             (Read::Newest { after, .. }, Reply::Hints(hints)) => {
-                self.pace.took_newest(now);
+                self.pace.took_newest(now, &hints);
                 self.progress.newest_seen = Some(hints.last.unwrap_or(after));
                 self.take_hints(now, hints);
             }
