@@ -35,13 +35,13 @@ impl Arguments {
 
 pub async fn execute(shared: Arc<Settings>, arguments: Arguments) -> Result<()> {
     let settings = &*shared;
+    let mut session = Session::new(&settings.database);
     if arguments.print && !arguments.grants.is_empty() {
-        return print(grants(settings, &arguments.grants).await?.trim_end());
+        return print(grants(&mut session, settings, &arguments.grants).await?.trim_end());
     }
     if let Some(from) = arguments.from.or((arguments.print && !settings.table.is_adopted).then_some(0)) {
         return print(migration_script(settings, from));
     }
-    let mut session = Session::new(&settings.database);
     let mut steps = Vec::new();
     if settings.table.is_adopted {
         let shape = Shape::read(&mut session, &settings.table).await?;
@@ -61,7 +61,9 @@ pub async fn execute(shared: Arc<Settings>, arguments: Arguments) -> Result<()> 
         if before == after { "up to date, at" } else { "now at" }
     ))?;
     // Records of version 1 depend on the mapping, which may be the next thing to change.
-    if let Some(mut store) = Store::open(shared.clone()).await.ok().filter(|_| before == 1) {
+    if before == 1
+        && let Ok(mut store) = Store::open(shared.clone()).await
+    {
         let mut next = Some(BEFORE_ALL);
         while let Some(after) = next {
             next = store.tidy_records(after).await?;
@@ -80,16 +82,17 @@ pub async fn execute(shared: Arc<Settings>, arguments: Arguments) -> Result<()> 
         ))?;
     }
     if !arguments.grants.is_empty() {
-        let granted = session.script(&grants(settings, &arguments.grants).await?).await;
+        let statements = grants(&mut session, settings, &arguments.grants).await?;
+        let granted = session.script(&statements).await;
         granted.context("nothing was granted; each role must exist, and the tables' owner must run this")?;
         print("done: the grants")?;
     }
     Ok(())
 }
 
-async fn grants(settings: &Settings, grantees: &[Grantee]) -> Result<String> {
+async fn grants(session: &mut Session, settings: &Settings, grantees: &[Grantee]) -> Result<String> {
     let adopted = match settings.table.is_adopted {
-        true => Some(Shape::read(&mut Session::new(&settings.database), &settings.table).await?),
+        true => Some(Shape::read(session, &settings.table).await?),
         false => None,
     };
     Ok(grantees.iter().map(|grantee| grantee.statements(settings, adopted.as_ref())).collect())
