@@ -64,7 +64,7 @@ impl Housekeeping {
     }
 
     async fn keep_tidying(&self) {
-        while self.slots.clone().wait_for(|slots| slots & 1 == 1).await.is_ok() {
+        while self.slots.clone().wait_for(has_first_slot).await.is_ok() {
             self.telemetry.report(Job::Checking, self.tidy().await);
             sleep(self.settings.relay.sweep_interval).await;
         }
@@ -84,7 +84,7 @@ impl Housekeeping {
 
     async fn keep_pruning(&self) {
         let Some(keep) = self.settings.retention else { return };
-        while self.slots.clone().wait_for(|slots| slots & 1 == 1).await.is_ok() {
+        while self.slots.clone().wait_for(has_first_slot).await.is_ok() {
             let pruned = self.prune(keep).await;
             let fruitless = self.telemetry.report(Job::Pruning, pruned).unwrap_or_default();
             // Old unpublished rows are walked over by every pass, so a pass that met many comes rarely.
@@ -95,7 +95,7 @@ impl Housekeeping {
     /// Returns the time spent on pages that had nothing to delete.
     async fn prune(&self, keep: Duration) -> Result<Duration> {
         let (mut next, mut fruitless) = (Some(BEFORE_ALL), Duration::ZERO);
-        while let Some(after) = next.filter(|_| self.has_first_slot()) {
+        while let Some(after) = next.filter(|_| has_first_slot(&self.slots.borrow())) {
             let (page, took) = self.step(async |store| store.prune(after, keep).await).await;
             let (last, deleted) = page?;
             self.telemetry.metrics.pruned.inc_by(deleted);
@@ -106,14 +106,14 @@ impl Housekeeping {
         Ok(fruitless)
     }
 
-    /// Its owner does the work that concerns the whole table.
-    fn has_first_slot(&self) -> bool {
-        *self.slots.borrow() & 1 == 1
-    }
-
     async fn step<T>(&self, work: impl AsyncFnOnce(&mut Store) -> Result<T>) -> (Result<T>, Duration) {
         let mut store = self.store.lock().await;
         let started = Instant::now();
         (work(&mut store).await, started.elapsed())
     }
+}
+
+/// Its owner does the work that concerns the whole table.
+fn has_first_slot(slots: &Slots) -> bool {
+    slots & 1 == 1
 }
