@@ -2,11 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Finished, World, eventually, free_port};
-
-async fn run(world: &World, line: &str) -> Finished {
-    world.command(&line.split(' ').collect::<Vec<_>>()).await
-}
+use crate::support::{World, eventually, free_port};
 
 /// Rows: 1 published, 2 retrying with 3 and 4 behind it, 5 dead, 6 scheduled, 7 for a missing exchange.
 async fn troubled() -> World {
@@ -34,7 +30,7 @@ fn ids(rows: &Value) -> Vec<i64> {
 async fn status_counts_each_state_and_names_what_holds_a_key() {
     let mut world = troubled().await;
     world.insert("ok", "", 8).await;
-    let status = run(&world, "status --json").await.succeeded().json();
+    let status = world.run("status --json").await.succeeded().json();
     let counts =
         ["pending", "scheduled", "retrying", "held", "dead", "published"].map(|state| status[state].as_u64().unwrap());
     assert_eq!((counts, &status["estimated"]), ([1, 1, 2, 2, 1, 1], &json!([])));
@@ -43,7 +39,7 @@ async fn status_counts_each_state_and_names_what_holds_a_key() {
     assert_eq!((&key["ordering_key"], &key["held"], &key["held_by"]["id"]), (&json!("a"), &json!(2), &json!(2)));
 
     let _relay = world.set("relay.name", "pod-1").relay().active().await;
-    let text = run(&world, "status").await.succeeded().stdout;
+    let text = world.run("status").await.succeeded().stdout;
     assert!(text.contains("pod-1") && text.contains("NO_ROUTE"), "{text}");
 }
 
@@ -51,13 +47,13 @@ async fn status_counts_each_state_and_names_what_holds_a_key() {
 async fn status_says_when_a_count_is_an_estimate() {
     let world = troubled().await;
     world.sql("INSERT INTO outbox.messages (routing_key, ordering_key, payload) SELECT 'x', CASE n % 4 WHEN 0 THEN 'a' END, '0' FROM generate_series(1, 200000) n").await;
-    let status = run(&world, "status --json").await.succeeded().json();
+    let status = world.run("status --json").await.succeeded().json();
     for (state, truth) in [("held", 50_000.0), ("pending", 150_000.0)] {
         assert!((status[state].as_f64().unwrap() / truth - 1.0).abs() < 0.1, "{status}");
         assert!(status["estimated"].as_array().unwrap().contains(&json!(state)));
     }
     assert_eq!((&status["dead"], &status["held_keys"][0]["held_by"]["id"]), (&json!(1), &json!(2)));
-    assert!(run(&world, "status").await.stdout.contains("~ marks an estimate"));
+    assert!(world.run("status").await.stdout.contains("~ marks an estimate"));
 }
 
 #[tokio::test]
@@ -72,30 +68,30 @@ async fn failed_rows_are_listed_by_filter_and_payloads_shown_only_on_request() {
         ("--id 5,7", &[5, 7]),
     ] {
         assert_eq!(
-            ids(&run(&world, &format!("failed list --json {filter}")).await.succeeded().json()),
+            ids(&world.run(&format!("failed list --json {filter}")).await.succeeded().json()),
             expected,
             "{filter}"
         );
     }
-    let listed = run(&world, "failed list").await.succeeded().stdout;
+    let listed = world.run("failed list").await.succeeded().stdout;
     assert!(listed.contains(r"b\u{1b}[2J") && !listed.contains('\x1b'), "{listed}");
-    assert!(!run(&world, "failed show 2").await.succeeded().stdout.contains(":2222"));
-    assert!(run(&world, "failed show 2 --payload").await.succeeded().stdout.contains(":2222"));
-    run(&world, "failed show 1").await.failed_with(1, "row 1 is not retrying or dead");
+    assert!(!world.run("failed show 2").await.succeeded().stdout.contains(":2222"));
+    assert!(world.run("failed show 2 --payload").await.succeeded().stdout.contains(":2222"));
+    world.run("failed show 1").await.failed_with(1, "row 1 is not retrying or dead");
 }
 
 #[tokio::test]
 async fn retry_corrects_a_row_and_a_running_relay_notices() {
     let world = troubled().await;
     let _relay = world.relay().active().await;
-    run(&world, "failed retry").await.failed_with(2, "--all");
-    run(&world, "failed retry 2 3").await.failed_with(1, "nothing was changed");
-    let dry = run(&world, "failed retry --all --set-exchange x --dry-run --json").await.succeeded().json();
+    world.run("failed retry").await.failed_with(2, "--all");
+    world.run("failed retry 2 3").await.failed_with(1, "nothing was changed");
+    let dry = world.run("failed retry --all --set-exchange x --dry-run --json").await.succeeded().json();
     assert_eq!(dry, json!({ "retried": 3, "dry_run": true }));
 
-    run(&world, "failed retry --key a --set-routing-key ok").await.succeeded();
+    world.run("failed retry --key a --set-routing-key ok").await.succeeded();
     world.unpublished_becomes(3).await;
-    run(&world, "failed retry --exchange evnets --set-exchange events").await.succeeded();
+    world.run("failed retry --exchange evnets --set-exchange events").await.succeeded();
     world.unpublished_becomes(2).await;
     assert_eq!(world.received().await, [2222, 3, 4, 7]);
 }
@@ -104,11 +100,11 @@ async fn retry_corrects_a_row_and_a_running_relay_notices() {
 async fn discard_asks_first_releases_the_key_and_keeps_a_record() {
     let world = troubled().await;
     let _relay = world.relay().active().await;
-    run(&world, "failed discard 2").await.failed_with(2, "--yes");
-    run(&world, "failed discard 2 --dry-run").await.succeeded();
+    world.run("failed discard 2").await.failed_with(2, "--yes");
+    world.run("failed discard 2 --dry-run").await.succeeded();
     assert_eq!(world.unpublished().await, 6);
 
-    run(&world, "failed discard 2 --yes").await.succeeded();
+    world.run("failed discard 2 --yes").await.succeeded();
     world.unpublished_becomes(3).await;
     assert_eq!(world.received().await, [3, 4]);
     assert_eq!(
@@ -126,15 +122,15 @@ async fn replay_sends_the_chosen_rows_again_with_their_ids() {
     world.unpublished_becomes(0).await;
     let first = world.drain("inbox").await;
     world.sql("UPDATE outbox.messages SET published_at = '2020-01-01Z' WHERE id = 9").await;
-    run(&world, "replay").await.failed_with(2, "--since");
-    assert_eq!(run(&world, "replay --since 1h --dry-run --json").await.json()["replayed"], 5999);
+    world.run("replay").await.failed_with(2, "--since");
+    assert_eq!(world.run("replay --since 1h --dry-run --json").await.json()["replayed"], 5999);
 
     for (filter, expected) in [
         ("--key 7 --from-id 2000", &[2007, 3007, 4007, 5007][..]),
         ("--until 2021-01-01T00:00:00Z", &[9]),
         ("--routing-key ok --to-id 1", &[1]),
     ] {
-        run(&world, &format!("replay {filter}")).await.succeeded();
+        world.run(&format!("replay {filter}")).await.succeeded();
         world.unpublished_becomes(0).await;
         let again = world.drain("inbox").await;
         assert_eq!(crate::support::numbers(&again), expected);
@@ -146,14 +142,14 @@ async fn replay_sends_the_chosen_rows_again_with_their_ids() {
 #[tokio::test]
 async fn doctor_names_each_fault_with_its_cure_and_publishes_nothing() {
     let bare = World::bare().await;
-    run(&bare, "doctor").await.failed_with(1, "outbox-relay migrate");
+    bare.run("doctor").await.failed_with(1, "outbox-relay migrate");
     let healthy = bare.furnished().await;
-    assert_eq!(run(&healthy, "doctor --json").await.succeeded().json()["ok"], true);
+    assert_eq!(healthy.run("doctor --json").await.succeeded().json()["ok"], true);
 
     let world = troubled().await;
     world.bind("inbox", "events", "#").await;
     world.sql("DROP INDEX outbox.messages_pending_by_key; ALTER TABLE outbox.messages ALTER id SET CACHE 20").await;
-    let report = run(&world, "doctor --json").await.failed_with(1, "").json();
+    let report = world.run("doctor --json").await.failed_with(1, "").json();
     let faults: Vec<_> =
         report["checks"].as_array().unwrap().iter().filter(|check| check["level"] == "fault").collect();
     assert_eq!(
@@ -166,7 +162,7 @@ async fn doctor_names_each_fault_with_its_cure_and_publishes_nothing() {
     for statement in faults[0]["cure"].as_str().unwrap().split("; ") {
         world.sql(statement).await;
     }
-    assert!(run(&world, "doctor").await.stdout.contains("all present"));
+    assert!(world.run("doctor").await.stdout.contains("all present"));
 }
 
 #[tokio::test]
@@ -177,10 +173,10 @@ async fn doctor_prints_the_grants_that_a_role_lacks() {
     world.set("DATABASE_URL", url);
     // Without the schema's USAGE, nothing in it can be looked at.
     for _ in 0..2 {
-        let report = run(&world, "doctor --json").await.json();
+        let report = world.run("doctor --json").await.json();
         world.sql(report["checks"][2]["cure"].as_str().unwrap()).await;
     }
-    run(&world, "doctor").await.succeeded();
+    world.run("doctor").await.succeeded();
 }
 
 #[tokio::test]
@@ -188,8 +184,8 @@ async fn printed_sql_sets_up_the_same_schema_under_any_name() {
     let mut world = World::bare().await;
     let url = world.database_url.clone();
     world.set("database.schema", "Out-Box").set("DATABASE_URL", "");
-    world.sql(&run(&world, "migrate --print").await.succeeded().stdout).await;
-    assert!(run(world.set("DATABASE_URL", url), "migrate").await.succeeded().stdout.contains("up to date"));
+    world.sql(&world.run("migrate --print").await.succeeded().stdout).await;
+    assert!(world.set("DATABASE_URL", url).run("migrate").await.succeeded().stdout.contains("up to date"));
     world.queue("inbox", "quorum", &[]).await;
     let relay = world.relay();
     relay.logs("commits wake the relay").await;
@@ -201,23 +197,23 @@ async fn printed_sql_sets_up_the_same_schema_under_any_name() {
 async fn a_sidecar_waits_for_the_schema_and_healthcheck_tells_alive_from_ready() {
     let mut world = World::bare().await;
     world.set("http.listen", format!("127.0.0.1:{}", free_port()));
-    run(&world, "healthcheck").await.failed_with(1, "/healthz");
+    world.run("healthcheck").await.failed_with(1, "/healthz");
     let relay = world.spawn(&["run", "--wait-for-schema"]);
     relay.logs("outbox-relay migrate").await;
-    run(&world, "healthcheck").await.succeeded();
-    run(&world, "healthcheck --ready").await.failed_with(1, "503");
-    run(&world, "run").await.failed_with(1, "set http.listen");
+    world.run("healthcheck").await.succeeded();
+    world.run("healthcheck --ready").await.failed_with(1, "503");
+    world.run("run").await.failed_with(1, "set http.listen");
 
-    run(&world, "migrate").await.succeeded();
-    eventually("it is ready", async || run(&world, "healthcheck --ready").await.code == Some(0)).await;
+    world.run("migrate").await.succeeded();
+    eventually("it is ready", async || world.run("healthcheck --ready").await.code == Some(0)).await;
 }
 
 #[tokio::test]
 async fn version_and_completions_need_no_settings() {
     let mut world = World::bare().await;
     world.set("DATABASE_URL", "").set("AMQP_URL", "");
-    assert_eq!(run(&world, "--version").await.stdout, concat!("outbox-relay ", env!("CARGO_PKG_VERSION"), "\n"));
+    assert_eq!(world.run("--version").await.stdout, concat!("outbox-relay ", env!("CARGO_PKG_VERSION"), "\n"));
     for shell in ["bash", "zsh", "fish"] {
-        assert!(run(&world, &format!("completions {shell}")).await.succeeded().stdout.contains("until-empty"));
+        assert!(world.run(&format!("completions {shell}")).await.succeeded().stdout.contains("until-empty"));
     }
 }

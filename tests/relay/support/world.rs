@@ -130,6 +130,11 @@ impl World {
         self.spawn(arguments).finish().await
     }
 
+    /// A command whose arguments have no spaces.
+    pub async fn run(&self, line: &str) -> Finished {
+        self.command(&line.split(' ').collect::<Vec<_>>()).await
+    }
+
     /// Whether each gets in with the same string and variables.
     pub async fn connects(&self) -> Connects {
         let arguments = ["-Xwc", "SELECT FROM outbox.messages", &self.environment["DATABASE_URL"]];
