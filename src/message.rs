@@ -21,6 +21,8 @@ pub type Micros = i64;
 
 pub const MILLISECOND: Micros = 1_000;
 pub const SECOND: Micros = 1_000_000;
+/// What RabbitMQ calls the exchange `""` where it needs a name.
+pub const DEFAULT_EXCHANGE_NAME: &str = "amq.default";
 
 /// Names a row as it stood when it was read. Only that row can be marked with it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

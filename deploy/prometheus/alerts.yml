@@ -3,7 +3,10 @@ groups:
   - name: outbox-relay
     rules:
       - alert: OutboxOldRow
-        expr: max by (job) (outbox_oldest_pending_age_seconds) > 300
+        # Rows do not count while they wait for a pause, and get five minutes to go after it.
+        expr: >
+          max by (job) (outbox_oldest_pending_age_seconds) > 300
+          unless max by (job) (outbox_paused_rows offset 5m) > max by (job) (outbox_paused_rows)
         for: 2m
         labels: { severity: critical }
         annotations:
@@ -12,7 +15,8 @@ groups:
 
       - alert: OutboxNoProgress
         expr: >
-          max by (job) (outbox_messages{state="pending"}) > 0
+          (max by (job) (outbox_messages{state="pending"}) > 0
+          unless max by (job) (outbox_messages{state="pending"}) <= max by (job) (outbox_paused_rows))
           and sum by (job) (rate(outbox_published_total[2m])) == 0
         for: 2m
         labels: { severity: critical }
@@ -37,7 +41,7 @@ groups:
           runbook: docs/runbook.md#rows-are-returned
 
       - alert: OutboxBrokerBlocked
-        expr: max by (job) (outbox_broker_blocked) == 1
+        expr: max by (job) (outbox_broker_blocked) == 1 unless max by (job) (outbox_paused) == 1
         for: 1m
         labels: { severity: critical }
         annotations:
@@ -45,7 +49,7 @@ groups:
           runbook: docs/runbook.md#the-broker-is-blocked
 
       - alert: OutboxDestinationShut
-        expr: max by (job, reason) (outbox_destinations_shut) > 0
+        expr: max by (job, reason) (outbox_destinations_shut) > 0 unless on (job) max by (job) (outbox_paused) == 1
         for: 5m
         labels: { severity: warning }
         annotations:
@@ -60,11 +64,19 @@ groups:
           summary: The table keeps refusing to have delivered rows marked.
           runbook: docs/runbook.md#rows-cannot-be-marked
 
+      - alert: OutboxPauseForgotten
+        expr: time() - min by (job, exchange, paused_by, reason) (outbox_pause_start_time_seconds) > 2 * 3600
+        labels: { severity: warning }
+        annotations:
+          summary: A pause has lasted for more than two hours.
+          runbook: docs/runbook.md#the-broker-needs-maintenance
+
       # The look back catches one job whose relays have all gone; `absent` catches the last job.
       - alert: OutboxNoActiveReplica
         expr: >
           (count by (job) (last_over_time(outbox_partitions_owned[6h]))
-          unless max by (job) (outbox_partitions_owned * outbox_broker_up * outbox_database_up) > 0)
+          unless max by (job) (outbox_partitions_owned * outbox_broker_up * outbox_database_up) > 0
+          unless max by (job) (outbox_paused * outbox_database_up) > 0)
           or absent_over_time(outbox_partitions_owned[6h])
         for: 1m
         labels: { severity: critical }

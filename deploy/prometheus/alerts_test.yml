@@ -54,6 +54,30 @@ tests:
           - { labels: '{alertname="OutboxNoActiveReplica", job="cut-off"}', value: 1 }
           - { labels: '{alertname="OutboxNoActiveReplica", job="gone"}', value: 1 }
 
+  # The broker is away during a pause. Job `ended` resumes after half an hour, and needs four minutes to catch up.
+  - interval: 1m
+    input_series:
+      - { series: 'outbox_pause_start_time_seconds{job="long", exchange="*", paused_by="oncall"}', values: 0x130 }
+      - { series: 'outbox_paused{job="long"}', values: 1x130 }
+      - { series: 'outbox_messages{job="long", state="pending"}', values: 0+5x130 }
+      - { series: 'outbox_paused_rows{job="long"}', values: 0+5x130 }
+      - { series: 'outbox_published_total{job="long"}', values: 7x130 }
+      - { series: 'outbox_partitions_owned{job="long"}', values: 1x130 }
+      - { series: 'outbox_database_up{job="long"}', values: 1x130 }
+      - { series: 'outbox_broker_up{job="long"}', values: 0x130 }
+      - { series: 'outbox_broker_blocked{job="long"}', values: 1x130 }
+      - { series: 'outbox_destinations_shut{job="long", reason="timeout"}', values: 1x130 }
+      - { series: 'outbox_paused_rows{job="ended"}', values: 0+5x30 0x99 }
+      - { series: 'outbox_oldest_pending_age_seconds{job="ended"}', values: 0x30 1800 1400 900 400 0x95 }
+    promql_expr_test:
+      - expr: count by (alertname) (max_over_time(ALERTS{alertstate="firing"}[2h]))
+        eval_time: 119m
+        exp_samples: []
+      - expr: count by (alertname, job) (ALERTS{alertstate="firing"})
+        eval_time: 125m
+        exp_samples:
+          - { labels: '{alertname="OutboxPauseForgotten", job="long"}', value: 1 }
+
   - interval: 1m
     input_series: []
     promql_expr_test:

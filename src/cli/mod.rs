@@ -6,6 +6,7 @@ mod healthcheck;
 mod init;
 mod migrate;
 mod output;
+mod pause;
 mod replay;
 mod run;
 mod status;
@@ -53,6 +54,10 @@ enum Command {
     /// List, show, retry or discard the rows that are retrying or dead
     #[command(subcommand)]
     Failed(failed::Command),
+    /// Stop publishing on every replica, until `resume`
+    Pause(pause::PauseArguments),
+    /// Lift every pause, or that of one exchange
+    Resume(pause::Arguments),
     /// Send published rows again
     Replay(replay::Arguments),
     /// Write a settings file for an outbox table that already exists
@@ -110,6 +115,8 @@ async fn execute(cli: Cli, backlog: &mut Option<logs::Backlog>) -> Result<ExitCo
         Command::Status(format) => status::execute(load(Needs::Database)?, format).await?,
         Command::Doctor(arguments) => return doctor::execute(load(Needs::Both), arguments).await,
         Command::Failed(command) => failed::execute(load(Needs::Database)?, command).await?,
+        Command::Pause(arguments) => pause::pause(load(Needs::Database)?, arguments).await?,
+        Command::Resume(arguments) => pause::resume(load(Needs::Database)?, arguments).await?,
         Command::Replay(arguments) => replay::execute(load(Needs::Database)?, arguments).await?,
         Command::Init(arguments) => init::execute(&*load(Needs::Database)?, arguments).await?,
         Command::Healthcheck(arguments) => healthcheck::execute(&*load(Needs::Nothing)?, arguments).await?,

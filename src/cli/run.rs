@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde_json::json;
 
 use super::output;
@@ -59,8 +59,11 @@ pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()
 
     let options = relay::Options { until_empty: arguments.until_empty, wait_for_schema: arguments.wait_for_schema };
     if relay::run(settings.clone(), options, telemetry, signals).await? {
-        let counts = Store::open(settings).await?.survey(5_000).await?.counts;
-        let failed = counts.retrying + counts.dead;
+        let survey = Store::open(settings).await?.survey(5_000).await?;
+        if let Some(pause) = survey.orders.pauses.first().filter(|_| survey.paused_rows > 0) {
+            bail!("{} left, as {pause}; `outbox-relay resume` lifts that", output::rows(survey.paused_rows));
+        }
+        let failed = survey.counts.retrying + survey.counts.dead;
         ensure!(failed == 0, "{} failed; see `outbox-relay failed list`", output::rows(failed));
     }
     Ok(())

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::output::{self, Format, print, shortened, table};
+use super::output::{self, Format, print, printable, shortened, table};
 use crate::{
     config::Settings,
     postgres::{RowReport, ShutReport, Store, Survey},
@@ -31,6 +31,8 @@ pub async fn execute(settings: Arc<Settings>, format: Format) -> Result<()> {
     report["estimated"] = json!(survey.estimated);
     report["oldest_pending_age_seconds"] = json!(survey.oldest_age_seconds);
     report["replicas"] = json!(replicas);
+    report["pauses"] = json!(survey.orders.pauses);
+    report["paused_rows"] = json!(survey.paused_rows);
     report["shut"] = json!(survey.shut);
     report["unlisted_shut"] = json!(survey.unlisted_shut());
     report["failures"] = json!(survey.failures);
@@ -43,6 +45,12 @@ pub async fn execute(settings: Arc<Settings>, format: Format) -> Result<()> {
 fn print_text(survey: &Survey, replicas: &[ReplicaReport], holders: &[(&RowReport, u64)]) -> Result<()> {
     let figure =
         |state, count: u64| if survey.estimated.contains(&state) { format!("~{count}") } else { count.to_string() };
+    for pause in &survey.orders.pauses {
+        print(format!("PAUSED: {}", printable(&pause.to_string())))?;
+    }
+    if !survey.orders.pauses.is_empty() {
+        print(format!("Rows that wait for `outbox-relay resume`: {}\n", figure("pending", survey.paused_rows)))?;
+    }
     print(table(
         ["STATE", "ROWS"],
         survey.counts.by_state().map(|(state, count)| [state.into(), figure(state, count)]),

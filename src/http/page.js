@@ -73,6 +73,13 @@ function showCounts({ counts, estimated }) {
   byId("counts").replaceChildren(...names.map(tile));
 }
 
+function showPauses({ pauses }) {
+  byId("paused").hidden = pauses.length === 0;
+  const line = ({ exchange, paused_by, paused_at, reason }) =>
+    row(exchange === null ? "(all)" : exchange || "(default)", paused_by, new Date(paused_at).toLocaleString(), reason ?? "–");
+  byId("pauses").replaceChildren(...pauses.map(line));
+}
+
 function showShut({ shut }) {
   byId("shut").hidden = shut.length === 0;
   const line = ({ destination: { exchange, routing_key, reason }, waiting, cure }) =>
@@ -124,7 +131,7 @@ function show(status) {
   else if (status.is_active) showVerdict(true, "All is well", "Both links are up and no row is failing.", oldest);
   else showVerdict(true, "Standing by", "Another replica is publishing; its page has the counts.", oldest);
   byId("identity").textContent = `outbox-relay ${status.version} · ${status.name}`;
-  for (const part of [showCounts, showPlots, showShut, showFailures, showLinks]) part(status);
+  for (const part of [showCounts, showPlots, showPauses, showShut, showFailures, showLinks]) part(status);
 }
 
 async function refresh() {

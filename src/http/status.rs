@@ -32,6 +32,7 @@ pub fn report(name: &str, telemetry: &Telemetry) -> Value {
         "blocked_reason": board.blocked_reason,
         "wakeups": board.wakeups,
         "replicas": board.replicas,
+        "pauses": board.pauses,
         "counts": survey.map(|survey| survey.counts),
         "estimated": survey.map(|survey| &survey.estimated),
         "failures": survey.iter().flat_map(|survey| &survey.failures).map(failure).collect::<Vec<_>>(),
@@ -44,6 +45,9 @@ pub fn report(name: &str, telemetry: &Telemetry) -> Value {
 /// The worst comes first.
 fn problems(board: &Board) -> Vec<String> {
     let mut problems = Vec::new();
+    // A broker that is away during a pause is no surprise, so this outranks it.
+    let pauses_all = board.pauses.iter().any(|pause| pause.exchange.is_none());
+    problems.extend(pauses_all.then(|| "Publishing is paused".to_owned()));
     for (job, problem) in [
         (Job::Database, "The database is unreachable"),
         (Job::Broker, "The broker is unreachable"),
@@ -71,6 +75,7 @@ fn problems(board: &Board) -> Vec<String> {
         problems
             .extend((count > 0).then(|| format!("{count} {} {state}", if count == 1 { "row is" } else { "rows are" })));
     }
+    problems.extend((!pauses_all && !board.pauses.is_empty()).then(|| "An exchange is paused".to_owned()));
     let is_late = board.history.back().is_some_and(|sample| sample.oldest_age_seconds > LATE_SECONDS);
     problems.extend(is_late.then(|| "Delivery is more than a minute behind".to_owned()));
     problems

@@ -12,6 +12,7 @@
 
 mod backoff;
 mod lease;
+mod orders;
 mod policy;
 mod reader;
 mod settler;
@@ -25,6 +26,7 @@ use std::collections::VecDeque;
 pub use self::{
     backoff::{Backoff, RECONNECT},
     lease::{Call, LEASE, Renewal, share},
+    orders::{Orders, Pause},
     policy::Policy,
     reader::{
         BEFORE_ALL, Census, Choice, Found, Hint, Hints, Page, Read, Reply, Snapshot, Span, Standing, Sweep, Writer,
@@ -34,6 +36,7 @@ pub use self::{
 };
 use self::{
     lease::{Lease, Tenure},
+    orders::PauseNumber,
     reader::{Finding, Reader},
     settler::Settler,
     share::Slots,
@@ -105,6 +108,8 @@ pub struct Outbox {
     settler: Settler,
     lease: Lease,
     tenure: Tenure,
+    orders: Orders,
+    stopped_for: Vec<PauseNumber>,
     sink: SinkHealth,
     /// Whether the last renewal named other replicas, if it worked.
     has_company: Option<bool>,
@@ -124,6 +129,8 @@ impl Outbox {
             settler: Settler::new(policy, random.u64(..)),
             lease: Lease::new(&policy, random.u64(..)),
             tenure: Tenure::default(),
+            orders: Orders::default(),
+            stopped_for: Vec::new(),
             sink: SinkHealth::default(),
             has_company: None,
             nothing_is_pending: false,
@@ -142,6 +149,7 @@ impl Outbox {
             Event::Renewed(renewal) => {
                 self.has_company = renewal.as_ref().map(|renewal| renewal.roster.len() > 1);
                 self.lease.answered(now, renewal.as_ref());
+                renewal.into_iter().for_each(|renewal| self.follow_orders(now, renewal.orders));
                 self.follow_lease(now);
             }
             Event::Settled(id, outcome) => {
@@ -177,7 +185,7 @@ impl Outbox {
             let silent = self.window.watch(now);
             self.actions.extend((!silent.is_empty()).then_some(Action::Recall(silent)));
             if !self.settler.is_failing() {
-                self.window.publish(now, self.settler.unwritten(), sink);
+                self.window.publish(now, self.settler.unwritten(), &self.orders, sink);
             }
             self.pass_on(now);
         }
@@ -195,6 +203,7 @@ impl Outbox {
         self.actions.extend(self.reader.next_sweep(now).map(Action::Sweep));
         self.actions.extend(self.settler.next_write(now, self.lease.is_releasing()).map(Action::Write));
 
+        self.report_stops();
         self.lease.set_working(now, self.works(now));
         let unsettled = || unsettled_slots(&self.window, &self.settler);
         let call = self.lease.next_call(now, self.is_settled(), unsettled);
@@ -241,6 +250,10 @@ impl Outbox {
     pub fn resending(&self) -> Vec<RowId> {
         let unconfirmed = self.window.unconfirmed_rows().filter(|row| row.has_failed).map(|row| row.ticket.id);
         unconfirmed.chain(self.settler.unwritten_rows().filter(|row| row.2).map(|row| row.0)).collect()
+    }
+
+    pub fn stopped_for(&self) -> &[PauseNumber] {
+        &self.stopped_for
     }
 
     /// How long the oldest row in memory has been due.
@@ -312,10 +325,31 @@ impl Outbox {
         }
     }
 
+    /// Nothing is kept of the rows that wait for a pause, so its end starts the scan afresh.
+    fn follow_orders(&mut self, now: Micros, orders: Orders) {
+        let before = std::mem::replace(&mut self.orders, orders);
+        let is_lifted = |pause: &Pause| !self.orders.pauses.contains(pause);
+        if before.pauses.iter().any(is_lifted) || before.pause_all() != self.orders.pause_all() {
+            self.restart(now);
+        }
+    }
+
+    /// Whoever paused is waiting for the news.
+    fn report_stops(&mut self) {
+        let has_stopped = |pause: &&Pause| match pause.exchange {
+            None => self.is_settled(),
+            Some(_) => !self.window.unconfirmed_rows().any(|row| pause.covers(&row.message.exchange)),
+        };
+        let stopped_for: Vec<_> = self.orders.pauses.iter().filter(has_stopped).map(|pause| pause.number).collect();
+        if std::mem::replace(&mut self.stopped_for, stopped_for) != self.stopped_for {
+            self.lease.beat_now();
+        }
+    }
+
     fn restart(&mut self, now: Micros) {
         self.window.clear();
         self.pass_on(now);
-        self.reader.restart(self.tenure.slots);
+        self.reader.restart(if self.orders.pause_all() { 0 } else { self.tenure.slots });
     }
 
     fn end_one_shot(&mut self, now: Micros) {
@@ -328,6 +362,7 @@ impl Outbox {
         let is_idle = self.worked_at == now && self.reader.is_idle(now) && self.window.is_idle() && self.is_settled();
         // Rows that other replicas own can be seen only in the counts.
         let is_empty = match self.tenure.slots {
+            _ if self.orders.pause_all() => true,
             Slots::MAX => is_idle,
             0 => self.nothing_is_pending && self.has_company == Some(true),
             _ => self.nothing_is_pending && is_idle,

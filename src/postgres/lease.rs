@@ -16,6 +16,7 @@ use crate::outbox::{
 
 const ROSTER: &str = "SELECT {server}, date_part('epoch', since), id, name, partitions, ready, slots,
                              date_part('epoch', expires_at - clock_timestamp()), (report - 'resending')::text
+                             {more}
                       FROM {replicas}";
 
 impl Store {
@@ -23,7 +24,8 @@ impl Store {
         let build = |sql: &Sql<'_>| {
             const RENEWED: &str = "{schema}.renew_lease($1::int8, $2::text, $3::int, $4::bool, $5::int8,
                                                         $6::int8 * interval '1 microsecond', $7::jsonb)";
-            sql.render(ROSTER, &[("replicas", &sql.render(RENEWED, &[]))])
+            let orders = sql.render(", (SELECT {schema}.orders())", &[]);
+            sql.render(ROSTER, &[("replicas", &sql.render(RENEWED, &[])), ("more", &orders)])
         };
         let relay = &self.settings.relay;
         let arguments = [
@@ -36,7 +38,9 @@ impl Store {
             serde_json::to_string(report)?.as_str().into(),
         ];
         let rows = self.run("renew", build, &arguments).await?;
-        Ok(Renewal { server: Fields::of_first(&rows)?.take()?, roster: roster(&rows)? })
+        let server = Fields::of_first(&rows)?.take()?;
+        let orders = serde_json::from_str(Fields::at_last(&rows[0]).take()?)?;
+        Ok(Renewal { server, roster: roster(&rows)?, orders })
     }
 
     pub async fn leave(&mut self, id: i64) -> Result<()> {
@@ -46,7 +50,10 @@ impl Store {
 
     pub async fn roster(&mut self) -> Result<Vec<Replica>> {
         let build = |sql: &Sql<'_>| {
-            sql.render(ROSTER, &[("replicas", &sql.render("{schema}.replicas WHERE expires_at > now()", &[]))])
+            sql.render(
+                ROSTER,
+                &[("replicas", &sql.render("{schema}.replicas WHERE expires_at > now()", &[])), ("more", "")],
+            )
         };
         roster(&self.run("roster", build, &[]).await?)
     }

@@ -88,6 +88,7 @@ impl Driver {
             shut_count: shut.len(),
             shut: shut.into_iter().take(REPORTED_DESTINATIONS).cloned().collect(),
             resending: self.outbox.resending(),
+            stopped_for: self.outbox.stopped_for().into(),
         }
     }
 
@@ -100,6 +101,7 @@ impl Driver {
         }
         let (metrics, seconds) = (&self.telemetry.metrics, |micros: Micros| micros.max(0) as f64 / SECOND as f64);
         metrics.published.inc();
+        metrics.exchanges.published(&row.message.exchange);
         metrics.confirm_duration.observe(seconds(took));
         if let Some(due_since) = row.due_since {
             metrics.delivery_lag.observe(seconds(self.outbox.database_time(now).saturating_sub(due_since)));

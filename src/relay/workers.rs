@@ -166,6 +166,7 @@ async fn call(store: &mut Store, telemetry: &Telemetry, (call, report): (Call, R
     let renewal = telemetry.report(Job::Database, store.renew(id, is_ready, wanted, &report).await);
     if let Some(renewal) = &renewal {
         telemetry.board().replicas = ReplicaReport::of_all(&renewal.roster);
+        telemetry.paused(&renewal.orders);
         if was_down && telemetry.should_log("connected to the database") {
             tracing::info!("connected to the database");
         }

@@ -1,10 +1,11 @@
-//! The Prometheus metrics. No label takes its value from a row.
+//! The Prometheus metrics. No label here takes its value from a row.
 
 use prometheus::{
     Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
     core::Collector,
 };
 
+use super::exchanges::Exchanges;
 use crate::message::Reason;
 
 const CONFIRM_BUCKETS: [f64; 13] = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0, 30.0];
@@ -29,6 +30,10 @@ pub struct Metrics {
     pub partitions_owned: IntGauge,
     pub destinations_shut: IntGaugeVec,
     pub dropped_log_lines: IntCounter,
+    pub paused: IntGauge,
+    pub pause_start: IntGaugeVec,
+    pub paused_rows: IntGauge,
+    pub exchanges: Exchanges,
 }
 
 impl Metrics {
@@ -48,6 +53,8 @@ impl Metrics {
         let failures = Opts::new("outbox_publish_failures_total", "Publishes that failed, by reason");
         let messages = Opts::new("outbox_messages", "Rows in the table by state; estimates when it is large");
         let shut = Opts::new("outbox_destinations_shut", "Destinations that take no rows for now, by reason");
+        let pause_start =
+            Opts::new("outbox_pause_start_time_seconds", "When each pause began, with who made it and why");
         let oldest =
             Gauge::new("outbox_oldest_pending_age_seconds", "How long the oldest pending or retrying row has been due");
         let metrics = Self {
@@ -67,6 +74,10 @@ impl Metrics {
             partitions_owned: gauge("outbox_partitions_owned", "Partitions that this replica publishes"),
             destinations_shut: register(&registry, IntGaugeVec::new(shut, &["reason"])),
             dropped_log_lines: counter("outbox_log_lines_dropped_total", "Log lines that nobody read in time"),
+            paused: gauge("outbox_paused", "1 while all publishing is paused"),
+            pause_start: register(&registry, IntGaugeVec::new(pause_start, &["exchange", "paused_by", "reason"])),
+            paused_rows: gauge("outbox_paused_rows", "Pending rows that wait for a pause"),
+            exchanges: Exchanges::new(&registry),
             registry,
         };
         metrics.unconfirmed_limit.set(max_unconfirmed as i64);
@@ -81,7 +92,7 @@ impl Metrics {
     }
 }
 
-fn register<M: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<M>) -> M {
+pub fn register<M: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<M>) -> M {
     let metric = metric.expect("the metric is well formed");
     registry.register(Box::new(metric.clone())).expect("the name is unique");
     metric

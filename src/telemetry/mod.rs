@@ -1,5 +1,6 @@
 //! Metrics, logs, traces, and the state that the probes and the status page report.
 
+mod exchanges;
 pub mod logs;
 mod metrics;
 mod throttle;
@@ -16,7 +17,10 @@ use serde::Serialize;
 pub use self::{metrics::Metrics, throttle::Throttle};
 use crate::{
     message::{Failure, Reason, Row, RowId, Shut, clipped},
-    outbox::share::{self, Replica},
+    outbox::{
+        Orders, Pause,
+        share::{self, Replica},
+    },
     postgres::Survey,
 };
 
@@ -92,6 +96,7 @@ pub struct Board {
     /// Only a replica that has partitions counts the rows.
     pub survey: Option<Survey>,
     pub shut: Vec<Shut>,
+    pub pauses: Vec<Pause>,
     pub history: VecDeque<Sample>,
     last_tick: Instant,
     throttle: Throttle,
@@ -108,7 +113,7 @@ impl Board {
     /// Whether some destination is shut, and no other has taken a row for a while.
     fn is_at_a_standstill(&self) -> bool {
         let mut recent = self.history.iter().rev().take(STANDSTILL_SAMPLES).map(|sample| sample.published_total);
-        !self.shut.is_empty() && recent.next() == recent.next_back()
+        !self.shut.is_empty() && self.pauses.is_empty() && recent.next() == recent.next_back()
     }
 }
 
@@ -127,6 +132,7 @@ impl Telemetry {
             replicas: Vec::new(),
             survey: None,
             shut: Vec::new(),
+            pauses: Vec::new(),
             history: VecDeque::new(),
             last_tick: Instant::now(),
             throttle: Throttle::default(),
@@ -172,6 +178,26 @@ impl Telemetry {
         }
     }
 
+    pub fn paused(&self, orders: &Orders) {
+        let before = std::mem::replace(&mut self.board().pauses, orders.pauses.clone());
+        if before == orders.pauses {
+            return;
+        }
+        for pause in before.iter().filter(|pause| !orders.pauses.contains(pause)) {
+            tracing::info!(exchange = pause.exchange, "resumed");
+        }
+        self.metrics.paused.set(orders.pause_all().into());
+        self.metrics.pause_start.reset();
+        for pause @ Pause { exchange, paused_at, paused_by, reason, .. } in &orders.pauses {
+            if !before.contains(pause) {
+                tracing::warn!(exchange, paused_by, reason, "paused");
+            }
+            let exchange = exchange.as_deref().map_or("*".into(), exchanges::label_of);
+            let labels = [&exchange, paused_by, reason.as_deref().unwrap_or_default()];
+            self.metrics.pause_start.with_label_values(&labels).set(paused_at.as_second());
+        }
+    }
+
     /// Whether to log something that may happen again and again.
     pub fn should_log(&self, event: &str) -> bool {
         self.board().throttle.admits(event)
@@ -179,6 +205,7 @@ impl Telemetry {
 
     pub fn row_failed(&self, row: &Row, Failure { reason, error }: &Failure, is_dead: bool) {
         self.metrics.failures.with_label_values(&[reason.name()]).inc();
+        self.metrics.exchanges.failed(&row.message.exchange);
         let state = if is_dead { "dead" } else { "retrying" };
         if self.should_log(&format!("a row is {state}: {reason}")) {
             let [exchange, routing_key] =
@@ -204,6 +231,8 @@ impl Telemetry {
             }
             None => self.metrics.messages.reset(),
         }
+        self.metrics.paused_rows.set(survey.as_ref().map_or(0, |survey| survey.paused_rows as i64));
+        self.metrics.exchanges.set_waiting(survey.as_ref().map(|survey| &*survey.waiting_by_exchange));
         self.board().survey = survey;
     }
 

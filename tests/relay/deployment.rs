@@ -52,6 +52,7 @@ async fn prometheus_scrapes_every_metric_that_is_named_and_each_panel_has_data()
     let world = World::on(&variable("DATABASE_URL"), Some(&broker.url())).await.furnished().await;
     let _consumer =
         world.channel.basic_consume("inbox".into(), "".into(), Default::default(), Default::default()).await;
+    world.command(&["pause", "--exchange", "idle"]).await.succeeded();
     let relay = world.relay();
     let scraping = include_str!("../../deploy/prometheus/prometheus.yml")
         .replace("relay:9464", &format!("127.0.0.1:{}", port_of(&relay.http_url().await)))

@@ -283,6 +283,9 @@ fn check_replicas(findings: &mut Findings, survey: &Survey) {
         ),
         _ => findings.ok("replicas", format!("{active} publishing, {} standing by", survey.replicas.len() - active)),
     }
+    for pause in &survey.orders.pauses {
+        findings.add(Level::Warning, "pauses", pause.to_string(), "run `outbox-relay resume` when that is over");
+    }
     if survey.unlisted_shut() > 0 {
         let finding = format!("{} more are shut than are listed here", survey.unlisted_shut());
         findings.add(Level::Fault, "destinations", finding, "mend those that are listed, which may share their queue");

@@ -6,7 +6,7 @@
 pub mod share;
 
 use self::share::{Replica, Slots};
-use super::{Policy, RECONNECT};
+use super::{Orders, Policy, RECONNECT};
 use crate::message::{MILLISECOND, Micros, SECOND, Server};
 
 pub const LEASE: Micros = 4 * SECOND;
@@ -29,6 +29,7 @@ pub enum Call {
 pub struct Renewal {
     pub roster: Vec<Replica>,
     pub server: Server,
+    pub orders: Orders,
 }
 
 /// When any of this changes, all that was read must be read again.
@@ -154,6 +155,7 @@ impl Lease {
         }
         let kept = if self.release_by.is_some_and(|by| now < by) { self.held & unsettled() } else { 0 };
         (self.asked_at, self.last_call) = (Some(now), Some((is_ready, self.share | kept)));
+        self.beat_at = Micros::MAX;
         Some(Call::Renew { id: self.id, is_ready, wanted: self.share | kept })
     }
 
@@ -161,7 +163,7 @@ impl Lease {
     pub fn answered(&mut self, now: Micros, renewal: Option<&Renewal>) {
         let asked_at = self.asked_at.take().expect("a call is under way");
         let Some((_, wanted)) = self.last_call else { return self.phase = Phase::Left };
-        let Some(Renewal { roster, server }) = renewal else {
+        let Some(Renewal { roster, server, .. }) = renewal else {
             self.beat_at =
                 if self.failures == 0 { now } else { now + RECONNECT.after(self.failures, &mut self.random) };
             return self.failures += 1;
@@ -174,8 +176,10 @@ impl Lease {
         (self.until, self.failures) = (asked_at + LEASE, 0);
         let must_release = self.held & !self.share != 0;
         self.release_by = must_release.then(|| self.release_by.unwrap_or(now + self.shutdown_timeout));
+        // News that came while the call was under way has not been told.
         self.beat_at = now
             + match self.held == self.share {
+                _ if self.beat_at == 0 => 0,
                 true => self.usual_pause(roster),
                 false if self.share & !wanted != 0 => 0,
                 false => CLAIMING_BEAT,

@@ -5,7 +5,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::message::{LaneId, Micros, RowId, Shut};
+use crate::{
+    message::{LaneId, Micros, RowId, Shut},
+    outbox::orders::PauseNumber,
+};
 
 pub const SLOT_COUNT: u32 = u64::BITS;
 
@@ -30,6 +33,8 @@ pub struct Report {
     pub shut_count: usize,
     /// Rows that failed before and are on their way again. It is too late to discard them.
     pub resending: Vec<RowId>,
+    /// The pauses that it heeds, and for which nothing is at the broker any more.
+    pub stopped_for: Vec<PauseNumber>,
 }
 
 /// A live replica. A roster lists them by how long they have been ready or not.

@@ -7,7 +7,7 @@ use super::{
 use crate::{
     amqp::blame::Fate,
     message::{MILLISECOND, RowId, SECOND},
-    outbox::{Event, SinkState},
+    outbox::{Event, Pause, SinkState},
 };
 
 const TOMORROW: i64 = DATABASE_EPOCH + 86_400 * SECOND;
@@ -150,6 +150,16 @@ impl World {
             12 => self.drops_connections_until = until,
             _ => {}
         }
+    }
+
+    pub(super) fn pause_or_resume(&mut self) {
+        let pauses = &mut self.table.orders.pauses;
+        if pauses.pop().is_none() {
+            let exchange = self.random.choice([None, Some("0"), Some("1")]).unwrap().map(str::to_owned);
+            pauses.push(Pause { number: self.now, exchange, ..Pause::default() });
+        }
+        let told = self.replicas.iter_mut().filter(|_| self.random.bool());
+        told.for_each(|replica| replica.wire.events.push(Event::Changed));
     }
 
     pub(super) fn set_health(&mut self, route: usize, health: Health) {

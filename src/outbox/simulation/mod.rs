@@ -44,6 +44,7 @@ struct Scenario {
     has_outages: bool,
     has_handovers: bool,
     reuses_ids: bool,
+    has_pauses: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -122,6 +123,7 @@ impl Scenario {
             has_outages,
             has_handovers,
             reuses_ids,
+            has_pauses: random.u8(..3) == 0,
         }
     }
 }
@@ -172,6 +174,7 @@ impl World {
                 15..85 => self.end_a_transaction(),
                 85..92 if self.scenario.edits != Edits::None => self.edit(),
                 92..95 => self.strike(),
+                95 if self.scenario.has_pauses => self.pause_or_resume(),
                 _ => {}
             }
         }
@@ -193,6 +196,7 @@ impl World {
             let swallowed: Vec<_> = unconfirmed.filter(|(_, row)| routes[row.route].health == Health::Silent).collect();
             let is_excused = |id, row: &Stored| {
                 routes[row.route].health != Health::Well
+                    || self.table.orders.pause_of(&row.exchange()).is_some()
                     || swallowed.iter().any(|(other, sent)| *other == id || (sent.key.is_some() && sent.key == row.key))
             };
             let Some(overdue) = Promises::first_overdue(&self.table, is_excused) else { return };
@@ -228,6 +232,7 @@ fn simulate(seed: u64) {
 
     (0..ROUTES).for_each(|route| world.set_health(route, Health::Well));
     world.table.refuses_marks = false;
+    world.table.orders.pauses.clear();
     world.replicas.iter_mut().for_each(|replica| (replica.reads_fail_until, replica.writes_fail_until) = (0, 0));
     world.await_rows(RECOVERY + if lasting.contains(&Health::Silent) { CONFIRM_TIMEOUT } else { 0 }, "promise 2");
     assert!(world.promises.deliveries() > 0 || world.scenario.has_bad_rows || world.scenario.reuses_ids);

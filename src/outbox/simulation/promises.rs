@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     message::{Micros, Reason, RowId, SECOND},
-    outbox::{Choice, Read, Record},
+    outbox::{Choice, Orders, Read, Record},
 };
 
 #[derive(Default)]
@@ -83,11 +83,21 @@ impl Promises {
         assert!(at_risk <= 2 * policy.window_rows, "promise 2: a crash now would repeat {at_risk} rows");
     }
 
+    pub fn check_stop(&self, orders: &Orders, stopped_for: &[i64], mut unconfirmed: impl Iterator<Item = u64>) {
+        for pause in orders.pauses.iter().filter(|pause| stopped_for.contains(&pause.number)) {
+            let late = unconfirmed.find(|content| pause.covers(&self.contents[content].exchange()));
+            assert!(late.is_none(), "{late:?} is at the broker, though the replica has stopped for {pause:?}");
+        }
+    }
+
     /// Each publish that a full queue refuses is a copy in the queues beside it.
     pub fn check_refusals(scenario: &Scenario, refusals: usize, lasted: Micros) {
         let backoffs = (lasted / (scenario.policy.backoff.initial * 3 / 4)) as usize;
         let allowed = scenario.replicas * (2 * scenario.policy.window_rows + backoffs + 4);
-        let is_alone = !(scenario.has_outages || scenario.has_handovers || scenario.policy.shut_destinations < 8);
+        let is_alone = !(scenario.has_outages
+            || scenario.has_handovers
+            || scenario.has_pauses
+            || scenario.policy.shut_destinations < 8);
         assert!(refusals <= allowed || !is_alone, "promise 2: a full queue caused {refusals} copies, not {allowed}");
     }
 

@@ -108,6 +108,8 @@ impl World {
         for publish in replica.wire.just_written.drain(..) {
             self.promises.written(now, DATABASE_EPOCH + now, publish.content);
         }
+        let unconfirmed = replica.wire.unconfirmed().map(|publish| publish.content);
+        self.promises.check_stop(&self.table.orders, replica.outbox.stopped_for(), unconfirmed);
         let sizes: Vec<usize> = replica.wire.unconfirmed().map(|publish| publish.bytes).collect();
         Promises::check_risk(&scenario, &sizes, if scenario.reuses_ids { 0 } else { replica.at_risk.len() });
 

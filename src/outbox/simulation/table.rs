@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use crate::{
     message::{Key, LaneId, Message, Micros, Reason, Row, RowId, Server, Ticket, Version},
     outbox::{
-        Call, Census, Choice, Found, Hint, Hints, LEASE, Page, Read, Record, Renewal, Reply, Snapshot, Standing, Sweep,
-        Write, Writer, Written,
+        Call, Census, Choice, Found, Hint, Hints, LEASE, Orders, Page, Read, Record, Renewal, Reply, Snapshot,
+        Standing, Sweep, Write, Writer, Written,
         share::{Replica, Slots, slot_of},
     },
 };
@@ -49,6 +49,11 @@ impl Stored {
         self.record.as_ref().filter(|record| !is_delivery(record) || record.ticket.version == self.version)
     }
 
+    /// Route 0 has an exchange to itself.
+    pub fn exchange(&self) -> String {
+        if self.nature == Nature::MissingExchange { "missing".into() } else { self.route.min(1).to_string() }
+    }
+
     /// `None` if it is dead.
     pub fn due_at(&self) -> Option<Micros> {
         self.record().map_or(Some(0), |record| record.next_attempt_at).map(|at| at.max(self.available_at))
@@ -74,6 +79,7 @@ pub struct Table {
     /// In the order of `since`, each with the time that it expires.
     pub roster: Vec<(Replica, Micros)>,
     pub refuses_marks: bool,
+    pub orders: Orders,
 }
 
 impl Table {
@@ -163,7 +169,7 @@ impl Table {
         let place = place.filter(|_| old.is_some_and(|old| old.ready == is_ready)).unwrap_or(self.roster.len());
         self.roster.insert(place, (replica, now + LEASE));
         let roster = self.roster.iter().map(|(replica, at)| Replica { expires_in: at - now, ..replica.clone() });
-        Some(Renewal { roster: roster.collect(), server: self.server })
+        Some(Renewal { roster: roster.collect(), server: self.server, orders: self.orders.clone() })
     }
 
     fn page(&self, now: Micros, choice: &Choice, slots: Slots, max_bytes: usize) -> Page {
@@ -231,11 +237,7 @@ impl Table {
                 due_since: None,
                 defect: (row.nature == Nature::Invalid).then(|| "invalid".into()),
                 message: Message {
-                    exchange: if row.nature == Nature::MissingExchange {
-                        "missing".into()
-                    } else {
-                        exchange_of(row.route)
-                    },
+                    exchange: row.exchange(),
                     routing_key: if row.route < 7 { row.route.to_string() } else { "alone".into() },
                     body: vec![0; row.bytes],
                     ttl_ms: Some(row.content as i64),
@@ -245,11 +247,6 @@ impl Table {
         };
         Found { ticket, key: row.key, standing }
     }
-}
-
-/// Route 0 has an exchange to itself.
-pub fn exchange_of(route: usize) -> String {
-    route.min(1).to_string()
 }
 
 fn is_delivery(record: &Record) -> bool {

@@ -19,7 +19,7 @@ use self::{
     lanes::{Lanes, Queued},
 };
 use super::{
-    Policy,
+    Orders, Policy,
     sink::{Manner, Offer, Sink},
 };
 use crate::message::{DestinationId, Failure, LaneId, MILLISECOND, Micros, Outcome, Reason, Row, RowId, Shut, Ticket};
@@ -78,6 +78,8 @@ pub struct Window {
     /// A row for an open destination found no room.
     is_full: bool,
     postponed_until: Micros,
+    /// How many the reader has been told to remember.
+    paused_lanes: usize,
     effects: VecDeque<Effect>,
 }
 
@@ -94,6 +96,7 @@ impl Window {
             being_checked: Vec::new(),
             is_full: false,
             postponed_until: 0,
+            paused_lanes: 0,
             effects: VecDeque::new(),
         }
     }
@@ -115,6 +118,7 @@ impl Window {
             self.lanes.give_back(lane);
         }
         self.destinations.forget_lanes();
+        self.paused_lanes = 0;
     }
 
     /// What is queued in this lane may no longer be true.
@@ -133,7 +137,7 @@ impl Window {
     }
 
     /// Offers rows to the sink. With `unwritten` confirmed rows, a crash must repeat at most two windows.
-    pub fn publish(&mut self, now: Micros, unwritten: usize, sink: &mut impl Sink) {
+    pub fn publish(&mut self, now: Micros, unwritten: usize, orders: &Orders, sink: &mut impl Sink) {
         if std::mem::take(&mut self.may_retry_deferred) {
             self.deferred.drain(..).rev().for_each(|lane| self.lanes.put_first(lane));
         }
@@ -146,6 +150,14 @@ impl Window {
                 self.lanes.give_back(lane);
                 continue;
             };
+            if orders.pause_of(&head.row.message.exchange).is_some() {
+                let first = head.row.ticket;
+                self.paused_lanes += 1;
+                let has_room = self.paused_lanes <= self.policy.waiting_lanes;
+                self.cut(lane, if has_room { Until::Reopened(first) } else { Until::Retry });
+                self.lanes.give_back(lane);
+                continue;
+            }
             let has_room = self.flights.len() + unwritten < 2 * window;
             let is_trusted = self.flights.trusts(&head.row.message);
             let probed_for = match self.destinations.passage(&head.row.message, is_trusted) {

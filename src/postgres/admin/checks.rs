@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::grants::Duty;
 use crate::{
     config::Settings,
     postgres::{
@@ -66,15 +67,9 @@ async fn missing_privileges(session: &mut Session, settings: &Settings) -> Resul
     if table.mark.is_none() || settings.retention.is_some() {
         on_table.push("DELETE");
     }
-    let all = vec!["SELECT", "INSERT", "UPDATE", "DELETE"];
-    let ours = |name: &str| format!("\"{schema}\".{name}");
-    let needed = [
-        (table.name.clone(), on_table),
-        (ours("failures"), all.clone()),
-        (ours("replicas"), all),
-        (ours("control"), vec!["SELECT"]),
-        (ours("schema_migrations"), vec!["SELECT"]),
-    ];
+    let ours =
+        Duty::Relay.on_own_tables().map(|(name, privileges)| (format!("\"{schema}\".{name}"), privileges.to_vec()));
+    let needed = [(table.name.clone(), on_table)].into_iter().chain(ours);
     let lacks = Statement::plain(
         "SELECT WHERE NOT CASE WHEN $2::text = 'UPDATE' THEN has_any_column_privilege(to_regclass($1::text), 'UPDATE')
                                ELSE has_table_privilege(to_regclass($1::text), $2::text) END",

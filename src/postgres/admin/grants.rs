@@ -4,11 +4,35 @@ use std::str::FromStr;
 
 use crate::{config::Settings, postgres::Shape};
 
+type Privileges = (&'static str, &'static [&'static str]);
+
+const OF_A_RELAY: [Privileges; 5] = [
+    ("failures", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
+    ("replicas", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
+    ("control", &["SELECT"]),
+    ("schema_migrations", &["SELECT"]),
+    ("pauses", &["SELECT"]),
+];
+const OF_AN_OPERATOR: [Privileges; 4] = [
+    ("control", &["UPDATE"]),
+    ("discarded", &["SELECT", "INSERT"]),
+    ("unpublished", &["SELECT"]),
+    ("pauses", &["INSERT", "DELETE"]),
+];
+
 #[derive(Clone, Copy, PartialEq)]
-enum Duty {
+pub enum Duty {
     Producer,
     Relay,
     Operator,
+}
+
+impl Duty {
+    /// On the tables of the relay's schema, but for `messages`.
+    pub fn on_own_tables(self) -> impl Iterator<Item = Privileges> {
+        let of_relay = OF_A_RELAY.into_iter().filter(move |_| self != Self::Producer);
+        of_relay.chain(OF_AN_OPERATOR.into_iter().filter(move |_| self == Self::Operator))
+    }
 }
 
 /// `relay=NAME` and the like.
@@ -43,15 +67,8 @@ impl Grantee {
             Some(shape) => self.on_adopted(settings, shape),
             None => self.on_built_in(&schema),
         });
-        if self.duty != Duty::Producer {
-            grants.push(format!("SELECT, INSERT, UPDATE, DELETE ON {schema}.failures, {schema}.replicas"));
-            grants.push(format!("SELECT ON {schema}.control, {schema}.schema_migrations"));
-        }
-        if self.duty == Duty::Operator {
-            grants.push(format!("UPDATE ON {schema}.control"));
-            grants.push(format!("SELECT, INSERT ON {schema}.discarded"));
-            grants.push(format!("SELECT ON {schema}.unpublished"));
-        }
+        let own = self.duty.on_own_tables();
+        grants.extend(own.map(|(table, privileges)| format!("{} ON {schema}.{table}", privileges.join(", "))));
         let role = self.role.replace('"', "\"\"");
         grants.iter().map(|grant| format!("GRANT {grant} TO \"{role}\";\n")).collect()
     }

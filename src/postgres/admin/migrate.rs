@@ -13,8 +13,11 @@ use crate::{
 };
 
 /// Migration number n is at index n - 1. A released one is never edited.
-const MIGRATIONS: [&str; 2] =
-    [include_str!("../../../migrations/0001_outbox.sql"), include_str!("../../../migrations/0002_tickets.sql")];
+const MIGRATIONS: [&str; 3] = [
+    include_str!("../../../migrations/0001_outbox.sql"),
+    include_str!("../../../migrations/0002_tickets.sql"),
+    include_str!("../../../migrations/0003_day_two.sql"),
+];
 
 /// The schema is missing, old, or set up for another table.
 #[derive(Debug)]

@@ -5,6 +5,7 @@ pub mod checks;
 pub mod failed;
 pub mod grants;
 pub mod migrate;
+mod pause;
 pub mod replay;
 pub mod survey;
 mod upkeep;

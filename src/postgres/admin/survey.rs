@@ -3,7 +3,7 @@
 //! A small backlog is counted. A large one is cut into spans of ids, and the first rows of each
 //! span stand for the rest of it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use serde::Serialize;
@@ -11,7 +11,7 @@ use sqlx::postgres::PgRow;
 
 use crate::{
     message::{Key, RowId, Shut},
-    outbox::{Span, share::Replica},
+    outbox::{Orders, Span, share::Replica},
     postgres::{
         Store,
         connection::{Fields, Literal},
@@ -80,12 +80,17 @@ pub struct ShutReport {
 pub struct Survey {
     pub replicas: Vec<Replica>,
     pub shut: Vec<ShutReport>,
-    /// The pending rows that are for no shut destination.
+    pub orders: Orders,
+    /// The pending rows that are for a paused exchange, or behind one that is.
+    pub paused_rows: u64,
+    /// The pending, retrying and held rows, with the busiest exchange first.
+    pub waiting_by_exchange: Vec<(String, u64)>,
+    /// The pending rows that wait for no pause and no shut destination.
     pub sendable: u64,
     pub counts: Counts,
     /// The states whose counts are estimates.
     pub estimated: Vec<&'static str>,
-    /// How long the oldest pending or retrying row has been due.
+    /// How long the oldest pending or retrying row has been due, unless it waits for a pause.
     pub oldest_age_seconds: Option<f64>,
     /// The rows that hold the most others, each with how many.
     pub holders: Vec<(RowId, u64)>,
@@ -108,12 +113,13 @@ struct Sampled {
     age_seconds: Option<f64>,
     holder: Option<RowId>,
     destination: Option<[String; 2]>,
+    head_exchange: Option<String>,
 }
 
 impl Store {
     /// Counts are exact up to `exact_rows` rows.
     pub async fn survey(&mut self, exact_rows: usize) -> Result<Survey> {
-        let mut survey = Survey { replicas: self.roster().await?, ..Survey::default() };
+        let mut survey = Survey { replicas: self.roster().await?, orders: self.orders().await?, ..Survey::default() };
         for destination in survey.replicas.iter().flat_map(|replica| &replica.report.shut) {
             if !survey.shut.iter().any(|known| known.destination == *destination) {
                 survey.shut.push(ShutReport { destination: destination.clone(), waiting: 0 });
@@ -155,12 +161,14 @@ impl Store {
             (!is_exact).into(),
             (!survey.shut.is_empty()).into(),
             self.settings.broker.exchange.as_str().into(),
+            (!survey.orders.pauses.is_empty()).into(),
         ];
         let sample: Vec<Sampled> =
             self.run("sample", sample, &arguments).await?.iter().map(sampled).collect::<Result<_>>()?;
 
         let (mut by_state, mut held_by) = (HashMap::<&str, f64>::new(), HashMap::<RowId, f64>::new());
         let (mut holder_of_key, mut waiting, mut sendable) = (HashMap::new(), vec![0.0; survey.shut.len()], 0.0);
+        let (mut by_exchange, mut paused_keys, mut paused) = (HashMap::<&str, f64>::new(), HashSet::new(), 0.0);
         for rows in sample.chunk_by(|one, next| one.span == next.span) {
             // A span that was cut short is taken to go on as densely as it began.
             let (first, last, end) =
@@ -173,12 +181,21 @@ impl Store {
                 if let Some(holder) = holder.filter(|_| state == "held") {
                     *held_by.entry(holder).or_default() += weight;
                 }
+                let exchange = row.destination.as_ref().map(|[exchange, _]| exchange);
+                exchange.into_iter().for_each(|exchange| *by_exchange.entry(exchange).or_default() += weight);
+                let is_paused = row.key.is_some_and(|key| paused_keys.contains(&key))
+                    || exchange
+                        .into_iter()
+                        .chain(&row.head_exchange)
+                        .any(|name| survey.orders.pause_of(name).is_some());
+                paused_keys.extend(row.key.filter(|_| is_paused));
+                paused += if is_paused && state == "pending" { weight } else { 0.0 };
                 let waits_for = |shut: &ShutReport| {
                     row.destination.as_ref().is_some_and(|[exchange, key]| shut.destination.covers(exchange, key))
                 };
                 match survey.shut.iter().position(waits_for) {
                     Some(place) => waiting[place] += weight,
-                    None if state == "pending" => sendable += weight,
+                    None if state == "pending" && !is_paused => sendable += weight,
                     None => {}
                 }
                 if let Some(key) =
@@ -186,7 +203,7 @@ impl Store {
                 {
                     holder_of_key.entry(key).or_insert(row.id);
                 }
-                if let Some(age) = row.age_seconds.filter(|_| ["pending", "retrying"].contains(&state)) {
+                if let Some(age) = row.age_seconds.filter(|_| !is_paused && ["pending", "retrying"].contains(&state)) {
                     survey.oldest_age_seconds = Some(age.clamp(survey.oldest_age_seconds.unwrap_or(0.0), 1e10));
                 }
             }
@@ -195,7 +212,10 @@ impl Store {
         let [pending, scheduled, retrying, held, dead] =
             ["pending", "scheduled", "retrying", "held", "dead"].map(count);
         survey.counts = Counts { pending, scheduled, retrying, held, dead, published: 0 };
-        survey.sendable = sendable.round() as u64;
+        (survey.sendable, survey.paused_rows) = (sendable.round() as u64, paused.round() as u64);
+        survey.waiting_by_exchange =
+            by_exchange.into_iter().map(|(name, rows)| (name.into(), rows.round() as u64)).collect();
+        survey.waiting_by_exchange.sort_unstable_by_key(|&(_, rows)| std::cmp::Reverse(rows));
         survey.shut.iter_mut().zip(waiting).for_each(|(shut, waiting)| shut.waiting = waiting.round() as u64);
         if !is_exact {
             survey.estimated.extend(["pending", "scheduled", "held"]);
@@ -256,14 +276,22 @@ impl Store {
 }
 
 fn sample(sql: &Sql<'_>) -> String {
-    let can_look_up = sql.shape.has_index("pending_by_key") && sql.shape.table.column("available_at").is_some();
-    let head = format!(
-        "(SELECT CASE WHEN _state = 'scheduled' THEN _id END FROM (SELECT _key AS _wanted) _of,
-          LATERAL (SELECT _id, _state FROM ({}) t LIMIT 1) _head)",
-        sql.candidates_of_key("{position} >= ($1::int8[])[1]")
+    let of_head = |expression: &str, is_needed: bool| match is_needed && sql.shape.has_index("pending_by_key") {
+        true => format!(
+            "(SELECT _answer FROM (SELECT _key AS _wanted) _of, LATERAL (SELECT {} AS _answer FROM ({}) t LIMIT 1) _head)",
+            sql.render(expression, &[]),
+            sql.candidates_of_key("{position} >= ($1::int8[])[1]")
+        ),
+        false => "NULL".into(),
+    };
+    let scheduled_head =
+        of_head("CASE WHEN _state = 'scheduled' THEN _id END", sql.shape.table.column("available_at").is_some());
+    let head_exchange = of_head(
+        "CASE WHEN _defect IS NULL AND _dead IS NOT TRUE THEN coalesce(_new_exchange, {exchange}, $6::text) END",
+        true,
     );
     let candidates = sql.candidates("{position} BETWEEN _low AND _high");
-    let holes = [("candidates", &*candidates), ("scheduled_head", if can_look_up { &head } else { "NULL" })];
+    let holes = [("candidates", &*candidates), ("scheduled_head", &scheduled_head), ("head_exchange", &head_exchange)];
     sql.render(include_str!("sql/sample.sql"), &holes)
 }
 
@@ -278,6 +306,7 @@ fn sampled(row: &PgRow) -> Result<Sampled> {
         age_seconds: fields.take::<Option<f64>>()?.filter(|age| !age.is_nan()),
         holder: fields.take()?,
         destination: fields.take()?,
+        head_exchange: fields.take()?,
     })
 }
 

@@ -1,0 +1,107 @@
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use super::output::{self, Format, print, printable};
+use crate::{
+    config::Settings,
+    message::{DEFAULT_EXCHANGE_NAME, duration},
+    outbox::{LEASE, Pause},
+    postgres::Store,
+};
+
+const MAX_PAUSES: usize = 100;
+
+#[derive(clap::Args)]
+pub struct PauseArguments {
+    /// Why, for whoever finds it paused; it is shown in metrics and on the status page
+    #[arg(long, value_name = "TEXT", value_parser = short_text)]
+    reason: Option<String>,
+    #[command(flatten)]
+    common: Arguments,
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Only this exchange; the default one is amq.default
+    #[arg(long, value_name = "NAME", value_parser = exchange_name)]
+    exchange: Option<String>,
+    /// Say what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub async fn pause(settings: Arc<Settings>, PauseArguments { reason, common }: PauseArguments) -> Result<()> {
+    let Arguments { exchange, dry_run, format } = common;
+    let mut store = Store::open(settings).await?;
+    let pauses = store.orders().await?.pauses;
+    let is_new = !pauses.iter().any(|pause| pause.exchange == exchange);
+    ensure!(
+        pauses.len() < MAX_PAUSES || exchange.is_none() || !is_new,
+        "{MAX_PAUSES} exchanges are paused already; resume some, or pause them all"
+    );
+    let mut pause = Pause { exchange, reason, ..Pause::default() };
+    if !dry_run {
+        store.pause(pause.exchange.as_deref(), std::env::var("USER").ok().as_deref(), pause.reason.as_deref()).await?;
+        let stored = store.orders().await?.pauses.into_iter().find(|stored| stored.exchange == pause.exchange);
+        pause = stored.context("someone has resumed it meanwhile")?;
+        await_stop(&mut store, &pause).await?;
+    }
+    match (format.json, dry_run) {
+        (true, _) => output::print_json(&json!({ "paused": (!dry_run).then_some(pause), "dry_run": dry_run })),
+        (false, true) => print(format!("{} would be paused; nothing was changed", printable(&pause.subject()))),
+        (false, false) => print(format!(
+            "{}{}\nEvery replica has stopped. `outbox-relay resume` lets the rows go.",
+            if is_new { "" } else { "Already so: " },
+            printable(&pause.to_string())
+        )),
+    }
+}
+
+/// With no exchange, this lifts every pause.
+pub async fn resume(settings: Arc<Settings>, Arguments { exchange, dry_run, format }: Arguments) -> Result<()> {
+    let mut store = Store::open(settings).await?;
+    let pauses = store.orders().await?.pauses;
+    let (lifted, left): (Vec<&Pause>, Vec<&Pause>) =
+        pauses.iter().partition(|pause| exchange.is_none() || pause.exchange == exchange);
+    if !dry_run {
+        store.resume(&lifted).await?;
+    }
+    if format.json {
+        return output::print_json(&json!({ "resumed": lifted, "still_paused": left, "dry_run": dry_run }));
+    }
+    if lifted.is_empty() {
+        print("There is no such pause.")?;
+    }
+    let done = if dry_run { "Would be resumed" } else { "Resumed" };
+    let lines = lifted.iter().map(|pause| (done, pause)).chain(left.iter().map(|pause| ("Still paused", pause)));
+    lines.into_iter().try_for_each(|(state, pause)| print(printable(&format!("{state}: {pause}"))))
+}
+
+/// A replica without slots learns of the pause before it gets any.
+async fn await_stop(store: &mut Store, pause: &Pause) -> Result<()> {
+    let give_up_at = Instant::now() + store.settings.broker.confirm_timeout + duration(2 * LEASE);
+    loop {
+        let roster = store.roster().await?;
+        let going =
+            roster.iter().find(|replica| replica.slots != 0 && !replica.report.stopped_for.contains(&pause.number));
+        let Some(replica) = going else { return Ok(()) };
+        if Instant::now() > give_up_at {
+            let why = replica.report.problem.as_deref().unwrap_or("it awaits confirms, or its release has no `pause`");
+            bail!("the pause is stored, but {} has not stopped: {why}; run this again to go on waiting", replica.name);
+        }
+        sleep(Duration::from_millis(20)).await;
+    }
+}
+
+fn short_text(text: &str) -> Result<String, &'static str> {
+    (text.len() <= 255).then(|| text.to_owned()).ok_or("at most 255 bytes")
+}
+
+fn exchange_name(text: &str) -> Result<String, &'static str> {
+    short_text(if text == DEFAULT_EXCHANGE_NAME { "" } else { text })
+}
