@@ -67,9 +67,16 @@ pub struct Message {
     pub priority: Option<i64>,
     pub ttl_ms: Option<i64>,
     pub created_at: Option<Micros>,
+    /// The row's own exchange and routing key, if a replay sends it to one queue instead.
+    pub original: Option<Box<[String; 2]>>,
 }
 
 impl Message {
+    pub fn redirect_to(&mut self, queue: &str) {
+        let original = [std::mem::take(&mut self.exchange), std::mem::replace(&mut self.routing_key, queue.into())];
+        self.original = Some(original.into());
+    }
+
     /// Tells an edit that changed the message from one that left it as it was sent.
     pub fn digest(&self) -> u64 {
         let mut hasher = Xxh3Default::new();

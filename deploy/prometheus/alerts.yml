@@ -71,6 +71,16 @@ groups:
           summary: A pause has lasted for more than two hours.
           runbook: docs/runbook.md#the-broker-needs-maintenance
 
+      - alert: OutboxReplayStuck
+        expr: >
+          max by (job) (outbox_replay_rows_left) > 0 and sum by (job) (rate(outbox_replayed_total[5m])) == 0
+          unless max by (job) (outbox_pause_start_time_seconds)
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: A replay has rows left and sends none.
+          runbook: docs/runbook.md#a-consumer-lost-messages
+
       # The look back catches one job whose relays have all gone; `absent` catches the last job.
       - alert: OutboxNoActiveReplica
         expr: >

@@ -26,6 +26,8 @@ tests:
       - { series: 'outbox_destinations_shut{job="well", reason="nacked"}', values: 0x10 1 1 0x18 }
       - { series: 'outbox_destinations_shut{job="full", reason="nacked"}', values: 0x10 1x20 }
       - { series: 'outbox_publish_failures_total{job="picky", reason="unmarked"}', values: 0x10 1+1x20 }
+      - { series: 'outbox_replay_rows_left{job="replaying"}', values: 0x10 5x20 }
+      - { series: 'outbox_replayed_total{job="replaying"}', values: 3x30 }
 
       - { series: 'outbox_partitions_owned{job="well", instance="a"}', values: 1x30 }
       - { series: 'outbox_partitions_owned{job="well", instance="b"}', values: 0x30 }
@@ -50,6 +52,7 @@ tests:
           - { labels: '{alertname="OutboxReturns", job="unbound"}', value: 1 }
           - { labels: '{alertname="OutboxDestinationShut", job="full"}', value: 1 }
           - { labels: '{alertname="OutboxUnmarkedRows", job="picky"}', value: 1 }
+          - { labels: '{alertname="OutboxReplayStuck", job="replaying"}', value: 1 }
           - { labels: '{alertname="OutboxBrokerBlocked", job="blocked"}', value: 1 }
           - { labels: '{alertname="OutboxNoActiveReplica", job="cut-off"}', value: 1 }
           - { labels: '{alertname="OutboxNoActiveReplica", job="gone"}', value: 1 }

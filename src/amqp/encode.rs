@@ -132,13 +132,22 @@ fn headers(message: &Message, cloudevents: Option<&CloudEvents>) -> Result<Optio
             return Err(format!("headers: {name} must be an array of routing keys"));
         }
     }
+    let mut routing_key = &message.routing_key;
+    if let Some([exchange, original_key]) = message.original.as_deref() {
+        // On the default exchange, CC and BCC would name further queues.
+        let mut kept = headers.map(|headers| headers.inner().clone()).unwrap_or_default();
+        kept.retain(|name, _| !["CC", "BCC"].contains(&name.as_str()));
+        let original = [("x-original-exchange", exchange), ("x-original-routing-key", original_key)];
+        kept.extend(original.map(|(name, text)| (name.into(), AMQPValue::LongString(text.as_str().into()))));
+        (headers, routing_key) = (Some(kept.into()), original_key);
+    }
     if let Some(cloudevents) = cloudevents {
         let headers = headers.get_or_insert_default();
         let attributes = [
             ("specversion", Some("1.0".to_owned())),
             ("id", Some(message.message_id.clone())),
             ("source", Some(cloudevents.source.clone())),
-            ("type", Some(message.message_type.clone().unwrap_or_else(|| message.routing_key.clone()))),
+            ("type", Some(message.message_type.clone().unwrap_or_else(|| routing_key.clone()))),
             ("time", created_at(message).map(|time| time.to_string())),
         ];
         for (attribute, value) in attributes {

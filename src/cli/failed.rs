@@ -4,12 +4,15 @@ use anyhow::{Context, Result, bail};
 use clap::builder::PossibleValuesParser;
 use serde_json::json;
 
-use super::output::{self, Format, print, printable, shortened, table};
+use super::{
+    choice::{MATCHES, Matches},
+    output::{self, Format, print, printable, shortened, table},
+};
 use crate::{
     config::{Settings, SettingsError},
     message::{Reason, RowId},
     outbox::BEFORE_ALL,
-    postgres::{Correction, FailedFilter, RowReport, Store},
+    postgres::{Correction, FailedFilter, RowFilter, RowReport, Store},
 };
 
 const BATCH_ROWS: usize = 1000;
@@ -67,15 +70,8 @@ pub struct Choice {
     /// Row ids, as an option
     #[arg(long, value_name = "ID", value_delimiter = ',')]
     id: Vec<RowId>,
-    /// Rows with this ordering key
-    #[arg(long)]
-    key: Option<String>,
-    /// Rows for this exchange
-    #[arg(long, value_name = "NAME")]
-    exchange: Option<String>,
-    /// Rows with this routing key
-    #[arg(long, value_name = "KEY")]
-    routing_key: Option<String>,
+    #[command(flatten)]
+    matches: Matches,
     /// Rows that last failed for this reason
     #[arg(long, value_parser = PossibleValuesParser::new(Reason::ALL.map(Reason::name)))]
     reason: Option<String>,
@@ -83,7 +79,7 @@ pub struct Choice {
     #[arg(long, value_parser = ["retrying", "dead"])]
     state: Option<String>,
     /// Every retrying and dead row
-    #[arg(long, conflicts_with_all = ["ids", "id", "key", "exchange", "routing_key", "reason", "state"])]
+    #[arg(long, conflicts_with_all = ["ids", "id", "reason", "state"], conflicts_with_all = MATCHES)]
     all: bool,
 }
 
@@ -101,10 +97,10 @@ pub struct Change {
 impl Choice {
     fn filter(&self) -> FailedFilter {
         FailedFilter {
-            ids: Some([&self.ids[..], &self.id].concat()).filter(|ids| !ids.is_empty()),
-            key: self.key.clone(),
-            exchange: self.exchange.clone(),
-            routing_key: self.routing_key.clone(),
+            rows: RowFilter {
+                ids: Some([&self.ids[..], &self.id].concat()).filter(|ids| !ids.is_empty()),
+                ..self.matches.filter()
+            },
             reason: self.reason.as_deref().and_then(Reason::named),
             is_dead: self.state.as_ref().map(|state| state == "dead"),
         }
@@ -206,7 +202,8 @@ async fn chosen(store: &mut Store, choice: &Choice) -> Result<Vec<RowId>> {
     let filter = choice.filter();
     if filter == FailedFilter::default() && !choice.all {
         bail!(SettingsError(vec![
-            "choose rows by id, --key, --exchange, --routing-key, --reason or --state, or pass --all".into()
+            "choose rows by id, --key, --key-prefix, --exchange, --routing-key, --reason or --state, or pass --all"
+                .into()
         ]));
     }
     let mut ids: Vec<RowId> = Vec::new();
@@ -217,7 +214,7 @@ async fn chosen(store: &mut Store, choice: &Choice) -> Result<Vec<RowId>> {
         }
         ids.extend(batch);
     }
-    if let Some(missing) = filter.ids.iter().flatten().find(|id| ids.binary_search(id).is_err()) {
+    if let Some(missing) = filter.rows.ids.iter().flatten().find(|id| ids.binary_search(id).is_err()) {
         bail!("row {missing} is not retrying or dead, or does not pass the other filters; nothing was changed");
     }
     Ok(ids)

@@ -1,5 +1,6 @@
 //! The command line: a file for each subcommand.
 
+mod choice;
 mod doctor;
 mod failed;
 mod healthcheck;

@@ -85,6 +85,17 @@ pub fn progress(length: u64) -> ProgressBar {
     ProgressBar::new(length).with_style(style)
 }
 
+/// Shows on a terminal that a search is under way, which on a large table takes a while.
+pub async fn searching<T>(search: impl Future<Output = T>) -> T {
+    let style =
+        ProgressStyle::with_template("{spinner} searching the table, {elapsed}").expect("the template is valid");
+    let spinner = ProgressBar::new_spinner().with_style(style);
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    let found = search.await;
+    spinner.finish_and_clear();
+    found
+}
+
 pub fn confirm(question: &str) -> Result<()> {
     if !std::io::stdin().is_terminal() {
         bail!(SettingsError(vec![format!("{question} There is no terminal to ask on; pass --yes.")]));

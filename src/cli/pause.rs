@@ -4,10 +4,13 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::output::{self, Format, print, printable};
+use super::{
+    choice::{exchange_name, short_text},
+    output::{self, Format, print, printable},
+};
 use crate::{
     config::Settings,
-    message::{DEFAULT_EXCHANGE_NAME, duration},
+    message::duration,
     outbox::{LEASE, Pause},
     postgres::Store,
 };
@@ -96,12 +99,4 @@ async fn await_stop(store: &mut Store, pause: &Pause) -> Result<()> {
         }
         sleep(Duration::from_millis(20)).await;
     }
-}
-
-fn short_text(text: &str) -> Result<String, &'static str> {
-    (text.len() <= 255).then(|| text.to_owned()).ok_or("at most 255 bytes")
-}
-
-fn exchange_name(text: &str) -> Result<String, &'static str> {
-    short_text(if text == DEFAULT_EXCHANGE_NAME { "" } else { text })
 }

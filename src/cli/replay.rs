@@ -1,24 +1,48 @@
-use std::{io::IsTerminal, sync::Arc};
+use std::{io::IsTerminal, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
+use serde_json::json;
+use tokio::time::sleep;
 
-use super::output::{self, Format};
+use super::{
+    choice::{MATCHES, Matches, short_text},
+    output::{self, Format, print, printable, shortened, table},
+};
 use crate::{
     config::{self, Settings, SettingsError},
     message::RowId,
-    outbox::Span,
-    postgres::{ReplayFilter, Store},
+    outbox::ReplayNumber,
+    postgres::{ReplayReport, RowFilter, Store},
 };
 
-const FILTERS: [&str; 6] = ["since", "until", "from_id", "to_id", "key", "routing_key"];
+const RANGES: [&str; 4] = ["since", "until", "from_id", "to_id"];
+const MAX_RUNNING: usize = 16;
 
 #[derive(clap::Args)]
 #[command(
-    group = clap::ArgGroup::new("choice").required(true).multiple(true).args(FILTERS).arg("all"),
-    after_help = "Each row goes again with its first message_id.\nExample: outbox-relay replay --since 2h --routing-key invoice.requested"
+    args_conflicts_with_subcommands = true,
+    subcommand_negates_reqs = true,
+    group = clap::ArgGroup::new("choice").required(true).multiple(true).args(RANGES).args(MATCHES).arg("all"),
+    after_help = "A running relay sends the rows, each with its first message_id, behind the live ones.\n\
+                  Example: outbox-relay replay --since 2h --routing-key invoice.requested --to-queue invoices"
 )]
 pub struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Send every chosen row to this one queue, whatever its bindings are
+    #[arg(long, value_name = "NAME", value_parser = short_text)]
+    to_queue: Option<String>,
+    /// Show the progress, and return only when all is sent
+    #[arg(long)]
+    wait: bool,
+    /// Say how many rows would go, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    matches: Matches,
     /// Rows published at or after this time: 2027-01-31T09:00:00Z, or an age such as 2h
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     since: Option<Timestamp>,
@@ -31,60 +55,137 @@ pub struct Arguments {
     /// Rows with this id or a lower one
     #[arg(long, value_name = "ID")]
     to_id: Option<RowId>,
-    /// Rows with this ordering key
-    #[arg(long)]
-    key: Option<String>,
-    /// Rows with this routing key
-    #[arg(long, value_name = "KEY")]
-    routing_key: Option<String>,
     /// Every published row that is still kept
-    #[arg(long, conflicts_with_all = FILTERS)]
+    #[arg(long, conflicts_with_all = RANGES, conflicts_with_all = MATCHES)]
     all: bool,
-    /// Say how many rows would go, and change nothing
-    #[arg(long)]
-    dry_run: bool,
-    #[command(flatten)]
-    format: Format,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// List the running replays with their progress, and the latest others
+    List(Format),
+    /// Stop a replay for good
+    Stop {
+        number: ReplayNumber,
+        /// Say how many rows would stay unsent, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        format: Format,
+    },
 }
 
 pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()> {
-    let Arguments { since, until, from_id, to_id, key, routing_key, dry_run, format, .. } = arguments;
-    let table = &settings.table;
+    let mut store = Store::open(settings).await?;
+    match arguments.command {
+        None => start(&mut store, arguments).await,
+        Some(Command::List(format)) => match store.replays().await? {
+            replays if format.json => output::print_json(&json!(replays)),
+            replays if replays.is_empty() => print("There is no replay."),
+            replays => print(listing(&replays)),
+        },
+        Some(Command::Stop { number, dry_run, format }) => {
+            let replay = report_of(&mut store, number).await?;
+            ensure!(replay.is_running(), "replay {number} is {} already", replay.state);
+            if !dry_run {
+                store.stop_replay(number).await?;
+            }
+            output::report_change(format, dry_run, "skipped", report_of(&mut store, number).await?.left())
+        }
+    }
+}
+
+pub fn listing(replays: &[ReplayReport]) -> String {
+    let line = |replay: &ReplayReport| {
+        [
+            replay.number.to_string(),
+            replay.state.clone(),
+            format!("{} of {}", replay.sent, replay.rows - replay.gone),
+            shortened(replay.to_queue.as_deref(), 40),
+            format!("{:.0} by {}", replay.started_at, replay.started_by),
+            shortened(problem_of(replay).as_deref(), 120),
+        ]
+    };
+    table(["REPLAY", "STATE", "SENT", "TO QUEUE", "STARTED", "PROBLEM"], replays.iter().map(line))
+}
+
+pub fn problem_of(replay: &ReplayReport) -> Option<String> {
+    Some(format!("row {}: {}", replay.failed_id?, replay.last_error.as_ref()?))
+}
+
+async fn start(store: &mut Store, arguments: Arguments) -> Result<()> {
+    let Arguments { since, until, from_id, to_id, dry_run, format, .. } = arguments;
+    let table = &store.settings.table;
     if table.mark.is_none() {
         bail!(SettingsError(vec!["rows are deleted when they are published, so there is none to replay".into()]));
-    }
-    if table.unmark.is_none() {
-        bail!(SettingsError(vec!["table.unmark: replay needs a SET clause that makes a row pending again".into()]));
     }
     if since.or(until).is_some() && table.column("published_at").is_none() {
         bail!(SettingsError(vec!["table.columns.published_at: --since and --until need it".into()]));
     }
-    let filter = ReplayFilter { since, until, key, routing_key };
-    let mut store = Store::open(settings).await?;
-    if !dry_run && arguments.all && std::io::stdin().is_terminal() {
+    let filter =
+        RowFilter { published_since: since, published_until: until, from_id, to_id, ..arguments.matches.filter() };
+    if dry_run {
+        return output::report_change(
+            format,
+            true,
+            "replayed",
+            output::searching(store.count_to_replay(&filter)).await?,
+        );
+    }
+    let running = store.replays().await?.iter().filter(|replay| replay.is_running()).count();
+    ensure!(
+        running < MAX_RUNNING,
+        "{running} replays are running; wait for one, or see `outbox-relay replay list` and stop it"
+    );
+    if arguments.all && std::io::stdin().is_terminal() {
         output::confirm("Send every published row again?")?;
     }
+    let Some((number, rows)) = output::searching(store.start_replay(&filter, arguments.to_queue.as_deref())).await?
+    else {
+        return output::report_change(format, false, "replayed", 0);
+    };
+    if !store.shape().positions_are_indexed() {
+        eprintln!("On a large table this is slow until `outbox-relay migrate --index position` has run.");
+    }
+    if store.roster().await?.is_empty() {
+        eprintln!("No relay is running; the replay waits for one.");
+    }
+    if !format.json {
+        let next =
+            format!("`outbox-relay replay list` shows its progress, and `outbox-relay replay stop {number}` ends it");
+        print(format!("Replay {number} will send {}; {next}", output::rows(rows)))?;
+    }
+    if arguments.wait {
+        follow(store, number, rows).await?;
+    }
+    match format.json {
+        true => output::print_json(&json!({ "replayed": rows, "dry_run": false, "replay": number })),
+        false if arguments.wait => print(format!("Replay {number} is done")),
+        false => Ok(()),
+    }
+}
 
-    let mut replayed = 0;
-    if let Some(Span { low, high }) = store.id_range().await? {
-        let (low, high) = (from_id.map_or(low, |id| id.max(low)), to_id.map_or(high, |id| id.min(high)));
-        let progress = output::progress(high.abs_diff(low));
-        let mut next = Some(low);
-        while let Some(from) = next {
-            let page = store.replay_page(Span { low: from, high }, &filter, dry_run).await;
-            let (last, count) =
-                page.with_context(|| format!("stopped before row {from}; --from-id goes on from there"))?;
-            replayed += count;
-            next = last.map(|last| last + 1);
-            progress.set_position(from.abs_diff(low));
-            progress.set_message(output::rows(replayed));
+async fn follow(store: &mut Store, number: ReplayNumber, rows: u64) -> Result<()> {
+    let (progress, mut told) = (output::progress(rows), None);
+    loop {
+        let replay = report_of(store, number).await?;
+        if !replay.is_running() {
+            progress.finish_and_clear();
+            ensure!(replay.state == "done", "replay {number} was stopped with {} left", output::rows(replay.left()));
+            return Ok(());
         }
-        progress.finish_and_clear();
+        progress.set_position(rows - replay.left());
+        if let Some(problem) = problem_of(&replay).filter(|_| told != replay.last_error) {
+            progress.suspend(|| eprintln!("It keeps trying {}", printable(&problem)));
+            told = replay.last_error;
+        }
+        sleep(Duration::from_millis(100)).await;
     }
-    if replayed > 0 && !dry_run {
-        store.announce_change().await?;
-    }
-    output::report_change(format, dry_run, "replayed", replayed)
+}
+
+async fn report_of(store: &mut Store, number: ReplayNumber) -> Result<ReplayReport> {
+    let found = store.replays().await?.into_iter().find(|replay| replay.number == number);
+    found.with_context(|| format!("there is no replay {number}; see `outbox-relay replay list`"))
 }
 
 fn parse_time(text: &str) -> Result<Timestamp, &'static str> {

@@ -63,6 +63,9 @@ pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()
         if let Some(pause) = survey.orders.pauses.first().filter(|_| survey.paused_rows > 0) {
             bail!("{} left, as {pause}; `outbox-relay resume` lifts that", output::rows(survey.paused_rows));
         }
+        if let Some(problem) = survey.replays.iter().find_map(super::replay::problem_of) {
+            bail!("a replay has rows left; {problem}");
+        }
         let failed = survey.counts.retrying + survey.counts.dead;
         ensure!(failed == 0, "{} failed; see `outbox-relay failed list`", output::rows(failed));
     }

@@ -33,6 +33,7 @@ pub async fn execute(settings: Arc<Settings>, format: Format) -> Result<()> {
     report["replicas"] = json!(replicas);
     report["pauses"] = json!(survey.orders.pauses);
     report["paused_rows"] = json!(survey.paused_rows);
+    report["replays"] = json!(survey.replays);
     report["shut"] = json!(survey.shut);
     report["unlisted_shut"] = json!(survey.unlisted_shut());
     report["failures"] = json!(survey.failures);
@@ -81,6 +82,9 @@ fn print_text(survey: &Survey, replicas: &[ReplicaReport], holders: &[(&RowRepor
         replicas => print(table(["REPLICA", "ROLE", "BROKER", "PROBLEM"], replicas.iter().map(replica)))?,
     }
 
+    if !survey.replays.is_empty() {
+        print(format!("\n{}", super::replay::listing(&survey.replays)))?;
+    }
     if !survey.shut.is_empty() {
         let line = |ShutReport { destination, waiting }: &ShutReport| {
             let routing_key = destination.routing_key.as_deref().map_or("(all)".into(), |key| shortened(Some(key), 40));

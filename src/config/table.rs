@@ -38,7 +38,6 @@ pub struct Table {
     pub pending: String,
     /// A SET clause. `None` deletes the row.
     pub mark: Option<String>,
-    pub unmark: Option<String>,
     /// The order in which to number the rows that are there when the position column is added.
     pub backfill_order: Option<String>,
     pub columns: BTreeMap<&'static str, String>,
@@ -56,7 +55,6 @@ impl Table {
             position: "id".into(),
             pending: "published_at IS NULL".into(),
             mark: Some("published_at = now()".into()),
-            unmark: Some("published_at = NULL".into()),
             backfill_order: None,
             columns: COLUMNS.into_iter().map(|column| (column, column.to_owned())).collect(),
             tidy: None,
@@ -75,7 +73,8 @@ impl Table {
             let from_preset = || Some(preset?.expanded(of_preset.get(key)?));
             source.text(&format!("table.{key}")).or_else(from_preset).filter(|sql| !sql.trim().is_empty())
         };
-        let [name, position, pending, mark, unmark, backfill_order, tidy] =
+        // `unmark` has no effect, and is in files that `init` once wrote.
+        let [name, position, pending, mark, _unmark, backfill_order, tidy] =
             ["name", "position", "pending", "mark", "unmark", "backfill_order", "tidy"].map(&mut setting);
         let columns: BTreeMap<_, _> =
             COLUMNS.into_iter().filter_map(|column| Some((column, setting(&format!("columns.{column}"))?))).collect();
@@ -108,7 +107,6 @@ impl Table {
             position: position?,
             pending: pending.unwrap_or_else(|| "true".into()),
             mark: mark.filter(|_| !deletes),
-            unmark,
             backfill_order,
             columns,
             tidy,

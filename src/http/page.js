@@ -80,6 +80,13 @@ function showPauses({ pauses }) {
   byId("pauses").replaceChildren(...pauses.map(line));
 }
 
+function showReplays({ replays }) {
+  byId("replaying").hidden = replays.length === 0;
+  const line = ({ number, to_queue, sent, left, failed_id }) =>
+    row(number, to_queue ?? "–", count(sent), count(left), failed_id === null ? "–" : `row ${failed_id} fails; see outbox-relay replay list`);
+  byId("replays").replaceChildren(...replays.map(line));
+}
+
 function showShut({ shut }) {
   byId("shut").hidden = shut.length === 0;
   const line = ({ destination: { exchange, routing_key, reason }, waiting, cure }) =>
@@ -131,7 +138,7 @@ function show(status) {
   else if (status.is_active) showVerdict(true, "All is well", "Both links are up and no row is failing.", oldest);
   else showVerdict(true, "Standing by", "Another replica is publishing; its page has the counts.", oldest);
   byId("identity").textContent = `outbox-relay ${status.version} · ${status.name}`;
-  for (const part of [showCounts, showPlots, showPauses, showShut, showFailures, showLinks]) part(status);
+  for (const part of [showCounts, showPlots, showPauses, showReplays, showShut, showFailures, showLinks]) part(status);
 }
 
 async function refresh() {

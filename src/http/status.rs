@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::{
     message::{Reason, Shut},
-    postgres::FailureGroup,
+    postgres::{FailureGroup, ReplayReport},
     telemetry::{Board, Job, ReplicaReport, Telemetry},
 };
 
@@ -21,6 +21,10 @@ pub fn report(name: &str, telemetry: &Telemetry) -> Value {
         let counted = survey.and_then(|survey| survey.shut.iter().find(|report| report.destination == *shut));
         json!({ "destination": shut, "waiting": counted.map(|report| report.waiting), "cure": shut.cure() })
     };
+    let replay = |replay: &ReplayReport| {
+        let ReplayReport { number, to_queue, sent, failed_id, .. } = replay;
+        json!({ "number": number, "to_queue": to_queue, "sent": sent, "left": replay.left(), "failed_id": failed_id })
+    };
     let is_active = telemetry.metrics.partitions_owned.get() > 0;
     json!({
         "name": name,
@@ -33,6 +37,7 @@ pub fn report(name: &str, telemetry: &Telemetry) -> Value {
         "wakeups": board.wakeups,
         "replicas": board.replicas,
         "pauses": board.pauses,
+        "replays": survey.iter().flat_map(|survey| &survey.replays).map(replay).collect::<Vec<_>>(),
         "counts": survey.map(|survey| survey.counts),
         "estimated": survey.map(|survey| &survey.estimated),
         "failures": survey.iter().flat_map(|survey| &survey.failures).map(failure).collect::<Vec<_>>(),
@@ -57,6 +62,7 @@ fn problems(board: &Board) -> Vec<String> {
         (Job::Checking, "Some rows may be missed or out of order"),
         (Job::Counting, "Rows cannot be counted"),
         (Job::Pruning, "Old rows cannot be deleted"),
+        (Job::Replaying, "A replay cannot be read or recorded"),
     ] {
         problems.extend(board.errors.contains_key(&job).then(|| problem.to_owned()));
     }
@@ -76,6 +82,8 @@ fn problems(board: &Board) -> Vec<String> {
             .extend((count > 0).then(|| format!("{count} {} {state}", if count == 1 { "row is" } else { "rows are" })));
     }
     problems.extend((!pauses_all && !board.pauses.is_empty()).then(|| "An exchange is paused".to_owned()));
+    let mut replays = board.survey.iter().flat_map(|survey| &survey.replays);
+    problems.extend(replays.any(|replay| replay.failed_id.is_some()).then(|| "A replay has rows that fail".to_owned()));
     let is_late = board.history.back().is_some_and(|sample| sample.oldest_age_seconds > LATE_SECONDS);
     problems.extend(is_late.then(|| "Delivery is more than a minute behind".to_owned()));
     problems

@@ -7,7 +7,8 @@
 //! ```
 //!
 //! The table holds the truth, and all that is here can be thrown away and read again. This file only
-//! passes events between the four machines. The driver reports each `Event`, calls `advance`, carries
+//! passes events between the four machines, and a fifth that sends replays.
+//! The driver reports each `Event`, calls `advance`, carries
 //! out each `Action`, and sleeps until `next_deadline`.
 
 mod backoff;
@@ -15,6 +16,7 @@ mod lease;
 mod orders;
 mod policy;
 mod reader;
+mod replays;
 mod settler;
 #[cfg(test)]
 mod simulation;
@@ -31,6 +33,7 @@ pub use self::{
     reader::{
         BEFORE_ALL, Census, Choice, Found, Hint, Hints, Page, Read, Reply, Snapshot, Span, Standing, Sweep, Writer,
     },
+    replays::{Owed, ReplayNumber, ReplayStep},
     settler::{Mark, Record, Write, Written},
     sink::SinkState,
 };
@@ -38,9 +41,10 @@ use self::{
     lease::{Lease, Tenure},
     orders::PauseNumber,
     reader::{Finding, Reader},
+    replays::Replays,
     settler::Settler,
-    share::Slots,
-    sink::{Sink, SinkHealth},
+    share::{FIRST_SLOT, Slots},
+    sink::{Shared, Sink, SinkHealth},
     window::{Blame, Effect, Wanted, Window},
 };
 use crate::message::{Failure, Micros, Outcome, Row, RowId, SECOND, Shut};
@@ -54,6 +58,7 @@ pub enum Event {
     Swept(Option<Hints>),
     Written(Option<Written>),
     Renewed(Option<Renewal>),
+    Replayed(Option<Owed>),
     Settled(RowId, Outcome),
     Sink(SinkState),
     /// A row that the sink put off may go now.
@@ -67,12 +72,13 @@ pub enum Event {
     Stop,
 }
 
-/// The first four are each answered by an `Event` before another of their kind is asked for.
+/// The first five are each answered by an `Event` before another of their kind is asked for.
 pub enum Action {
     Read(Read),
     Sweep(Sweep),
     Write(Write),
     Call(Call),
+    Replay(ReplayStep),
     /// The sink is to give up on these publishes, as silent.
     Recall(Vec<RowId>),
     /// The producers may be spared their wake-ups for a moment.
@@ -80,6 +86,7 @@ pub enum Action {
     /// This replica now publishes these slots.
     Serve(Slots),
     Tell(Settled),
+    TellReplayed,
     Exit(Ending),
 }
 
@@ -102,10 +109,11 @@ pub enum Ending {
 }
 
 pub struct Outbox {
-    until_empty: bool,
+    policy: Policy,
     reader: Reader,
     window: Window,
     settler: Settler,
+    replays: Replays,
     lease: Lease,
     tenure: Tenure,
     orders: Orders,
@@ -123,11 +131,12 @@ impl Outbox {
     pub fn new(policy: Policy, seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         Self {
-            until_empty: policy.until_empty,
+            policy,
             reader: Reader::new(policy, random.u64(..)),
             window: Window::new(policy, random.u64(..)),
             settler: Settler::new(policy, random.u64(..)),
             lease: Lease::new(&policy, random.u64(..)),
+            replays: Replays::new(policy, random.u64(..)),
             tenure: Tenure::default(),
             orders: Orders::default(),
             stopped_for: Vec::new(),
@@ -151,6 +160,13 @@ impl Outbox {
                 self.lease.answered(now, renewal.as_ref());
                 renewal.into_iter().for_each(|renewal| self.follow_orders(now, renewal.orders));
                 self.follow_lease(now);
+                self.assign_replays();
+            }
+            Event::Replayed(owed) => self.replays.stepped(now, self.tenure.server, owed),
+            Event::Settled(id, outcome) if self.replays.flights().contains(id) => {
+                self.sink.settled(&outcome);
+                self.window.sink_has_room();
+                self.actions.extend(self.replays.settle(now, id, outcome).then_some(Action::TellReplayed));
             }
             Event::Settled(id, outcome) => {
                 self.sink.settled(&outcome);
@@ -159,6 +175,7 @@ impl Outbox {
             Event::Sink(state) => {
                 if self.sink.state() == SinkState::Blocked {
                     self.window.unblocked(now);
+                    self.replays.unblocked(now);
                 }
                 self.sink.change(now, state);
                 self.window.sink_has_room();
@@ -168,6 +185,7 @@ impl Outbox {
             Event::Changed => {
                 self.reader.expect_changes();
                 self.window.probe_soon(now);
+                self.replays.try_now();
                 self.lease.beat_now();
             }
             Event::WakeupsWork(work) => self.reader.set_wakeups(work),
@@ -182,10 +200,10 @@ impl Outbox {
         self.end_one_shot(now);
         self.follow_lease(now);
         if self.sink.state() == SinkState::Up {
-            let silent = self.window.watch(now);
+            let silent = [self.window.watch(now), self.replays.watch(now)].concat();
             self.actions.extend((!silent.is_empty()).then_some(Action::Recall(silent)));
             if !self.settler.is_failing() {
-                self.window.publish(now, self.settler.unwritten(), &self.orders, sink);
+                self.publish(now, sink);
             }
             self.pass_on(now);
         }
@@ -203,9 +221,12 @@ impl Outbox {
         self.actions.extend(self.reader.next_sweep(now).map(Action::Sweep));
         self.actions.extend(self.settler.next_write(now, self.lease.is_releasing()).map(Action::Write));
 
+        self.actions.extend(self.replays.next_step(now).map(Action::Replay));
+
         self.report_stops();
         self.lease.set_working(now, self.works(now));
-        let unsettled = || unsettled_slots(&self.window, &self.settler);
+        let unsettled =
+            || unsettled_slots(&self.window, &self.settler) | (FIRST_SLOT * Slots::from(self.replays.is_settling()));
         let call = self.lease.next_call(now, self.is_settled(), unsettled);
         self.actions.extend(call.map(Action::Call));
         if self.lease.has_left(now) {
@@ -222,7 +243,9 @@ impl Outbox {
     pub fn next_deadline(&self, now: Micros) -> Option<Micros> {
         let deadlines = [
             self.reader.next_deadline(now, self.window.is_laden()),
-            self.window.watch_at().filter(|_| self.sink.state() == SinkState::Up),
+            self.window.flights().watch_at().filter(|_| self.sink.state() == SinkState::Up),
+            self.replays.flights().watch_at().filter(|_| self.sink.state() == SinkState::Up),
+            self.replays.step_due_at(),
             self.window.next_wanted_at().filter(|_| self.reader.has_appetite()),
             self.settler.write_due_at(self.lease.is_releasing()),
             self.lease.next_deadline(now),
@@ -239,7 +262,7 @@ impl Outbox {
     }
 
     pub fn unconfirmed(&self) -> usize {
-        self.window.unconfirmed()
+        self.window.flights().len() + self.replays.flights().len()
     }
 
     pub fn shut(&self) -> Vec<&Shut> {
@@ -248,7 +271,7 @@ impl Outbox {
 
     /// The rows that had failed before and may be at the broker, unknown to the table.
     pub fn resending(&self) -> Vec<RowId> {
-        let unconfirmed = self.window.unconfirmed_rows().filter(|row| row.has_failed).map(|row| row.ticket.id);
+        let unconfirmed = self.window.flights().rows().filter(|row| row.has_failed).map(|row| row.ticket.id);
         unconfirmed.chain(self.settler.unwritten_rows().filter(|row| row.2).map(|row| row.0)).collect()
     }
 
@@ -264,6 +287,25 @@ impl Outbox {
 
     pub fn database_time(&self, now: Micros) -> Micros {
         self.reader.database_time(now)
+    }
+
+    /// Live rows go first.
+    fn publish(&mut self, now: Micros, sink: &mut impl Sink) {
+        let (policy, unwritten) = (&self.policy, self.settler.unwritten() + self.replays.at_risk());
+        let mut for_live = Shared::new(sink, self.window.flights(), self.replays.flights(), policy.window_rows, policy);
+        self.window.publish(now, unwritten, &self.orders, &mut for_live);
+        if self.replays.has_ready() {
+            let max_rows = policy
+                .window_rows
+                .min((2 * policy.window_rows + self.replays.flights().len()).saturating_sub(unwritten));
+            let mut for_replays = Shared::new(sink, self.replays.flights(), self.window.flights(), max_rows, policy);
+            self.replays.publish(now, &self.orders, &mut for_replays);
+        }
+    }
+
+    fn assign_replays(&mut self) {
+        let is_ours = self.tenure.slots & FIRST_SLOT != 0 && !self.orders.pause_all();
+        self.replays.follow(if is_ours { &self.orders.replays } else { &[] });
     }
 
     fn take_reply(&mut self, now: Micros, reply: Option<Reply>) {
@@ -338,7 +380,12 @@ impl Outbox {
     fn report_stops(&mut self) {
         let has_stopped = |pause: &&Pause| match pause.exchange {
             None => self.is_settled(),
-            Some(_) => !self.window.unconfirmed_rows().any(|row| pause.covers(&row.message.exchange)),
+            Some(_) => !self
+                .window
+                .flights()
+                .rows()
+                .chain(self.replays.flights().rows())
+                .any(|row| pause.covers(&row.message.exchange)),
         };
         let stopped_for: Vec<_> = self.orders.pauses.iter().filter(has_stopped).map(|pause| pause.number).collect();
         if std::mem::replace(&mut self.stopped_for, stopped_for) != self.stopped_for {
@@ -350,16 +397,26 @@ impl Outbox {
         self.window.clear();
         self.pass_on(now);
         self.reader.restart(if self.orders.pause_all() { 0 } else { self.tenure.slots });
+        self.replays.restart(self.tenure.server);
+        self.assign_replays();
     }
 
     fn end_one_shot(&mut self, now: Micros) {
-        if self.works(now) && self.has_company.is_some() && !self.window.has_postponed(now) {
+        if self.works(now)
+            && self.has_company.is_some()
+            && !self.window.has_postponed(now)
+            && !self.replays.is_failing()
+        {
             self.worked_at = now;
         }
-        if !self.until_empty || self.lease.is_stopping() {
+        if !self.policy.until_empty || self.lease.is_stopping() {
             return;
         }
-        let is_idle = self.worked_at == now && self.reader.is_idle(now) && self.window.is_idle() && self.is_settled();
+        let is_idle = self.worked_at == now
+            && self.reader.is_idle(now)
+            && self.window.is_idle()
+            && self.replays.is_idle()
+            && self.is_settled();
         // Rows that other replicas own can be seen only in the counts.
         let is_empty = match self.tenure.slots {
             _ if self.orders.pause_all() => true,
@@ -378,12 +435,12 @@ impl Outbox {
     }
 
     fn is_settled(&self) -> bool {
-        self.window.unconfirmed() + self.settler.unwritten() == 0
+        self.window.flights().len() + self.settler.unwritten() + self.replays.at_risk() == 0
     }
 }
 
 /// Marks that keep failing will not settle soon, and are no reason to keep the others waiting.
 fn unsettled_slots(window: &Window, settler: &Settler) -> Slots {
-    let lanes = window.unconfirmed_rows().map(Row::lane).chain(settler.unwritten_rows().map(|row| row.1));
+    let lanes = window.flights().rows().map(Row::lane).chain(settler.unwritten_rows().map(|row| row.1));
     if settler.is_failing() { 0 } else { lanes.fold(0, |slots, lane| slots | share::slot_of(lane)) }
 }

@@ -6,11 +6,15 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::ReplayNumber;
+
 pub type PauseNumber = i64;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct Orders {
     pub pauses: Vec<Pause>,
+    /// Those that are running.
+    pub replays: Vec<ReplayNumber>,
 }
 
 impl Orders {

@@ -1,5 +1,6 @@
 //! What the window needs of whatever carries rows to a broker.
 
+use super::{Policy, window::Flights};
 use crate::message::{Failure, Micros, Outcome, Row, SECOND};
 
 /// After this many links in a row have ended with no answer to their publishes, the broker is down
@@ -35,6 +36,46 @@ pub enum Offer {
     NotBefore(Micros),
     /// No row for now.
     Full,
+}
+
+/// The sink as the live rows or the replays see it, beside the publishes of the other. The caps are on both together.
+pub(super) struct Shared<'a, S> {
+    sink: &'a mut S,
+    others: &'a Flights,
+    rows: usize,
+    bytes: usize,
+    max_bytes: usize,
+}
+
+impl<'a, S> Shared<'a, S> {
+    /// `max_rows` is the most that may be unconfirmed.
+    pub fn new(sink: &'a mut S, own: &Flights, others: &'a Flights, max_rows: usize, policy: &Policy) -> Self {
+        let rows = max_rows.saturating_sub(own.len() + others.len());
+        // On its own, each keeps to the cap on bytes.
+        let (bytes, max_bytes) = match others.len() {
+            0 => (0, usize::MAX),
+            _ => (own.prompt_sizes().chain(others.prompt_sizes()).sum(), policy.window_bytes),
+        };
+        Self { sink, others, rows, bytes, max_bytes }
+    }
+}
+
+impl<S: Sink> Sink for Shared<'_, S> {
+    fn offer(&mut self, now: Micros, row: &mut Row, manner: Manner) -> Offer {
+        let bytes = self.bytes + row.bytes();
+        if self.rows == 0 || (self.bytes > 0 && bytes > self.max_bytes) {
+            return Offer::Full;
+        }
+        // The sink knows a publish by its row's id.
+        if self.others.contains(row.ticket.id) {
+            return Offer::Later;
+        }
+        let offer = self.sink.offer(now, row, manner);
+        if let Offer::Taken { .. } = offer {
+            (self.rows, self.bytes) = (self.rows - 1, bytes);
+        }
+        offer
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

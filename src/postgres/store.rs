@@ -15,7 +15,7 @@ use crate::config::{Settings, SettingsError};
 const PLACE_IN_FILE: &str = "((ctid::text::point)[0]::int8 * 1000 + (ctid::text::point)[1]::int8)";
 
 /// The queries that can return enough to stall on a client that has stopped reading.
-const BULKY: [&str; 8] = ["scan", "refill", "body", "check", "sweep", "newest", "sample", "contents"];
+const BULKY: [&str; 9] = ["scan", "stamped", "refill", "body", "check", "sweep", "newest", "sample", "contents"];
 
 /// Builds a statement; it runs once for each session.
 pub type Builder = fn(&Sql<'_>) -> String;
@@ -69,6 +69,10 @@ impl Store {
             shape: self.shape.clone(),
             statements: HashMap::new(),
         }
+    }
+
+    pub fn of_published(&self) -> Self {
+        Self { shape: Arc::new(self.shape.of_published()), ..self.another() }
     }
 
     /// Fails, with a `SettingsError`, if rows may be missed or overtaken for want of a sound position.

@@ -66,6 +66,8 @@ impl Driver {
             Action::Sweep(sweep) => self.workers.sweep(sweep),
             Action::Write(write) => self.workers.write(write),
             Action::Call(call) => self.workers.call(call, self.report()),
+            Action::Replay(step) => self.workers.replay(step),
+            Action::TellReplayed => self.telemetry.metrics.replayed.inc(),
             Action::Hush => self.workers.hush(),
             Action::Recall(ids) => self.broker.sink().recall(now, &ids),
             Action::Serve(slots) => {

@@ -11,7 +11,10 @@ use tokio::{
 
 use crate::{
     config::Settings,
-    outbox::{BEFORE_ALL, Event, Sweep, share::Slots},
+    outbox::{
+        BEFORE_ALL, Event, Sweep,
+        share::{FIRST_SLOT, Slots},
+    },
     postgres::Store,
     telemetry::{Job, Telemetry},
 };
@@ -77,6 +80,13 @@ impl Housekeeping {
             next = last?;
             sleep(took * 9).await;
         }
+        loop {
+            let (has_more, took) = self.step(async |store| store.tidy_replays().await).await;
+            if !has_more? {
+                break;
+            }
+            sleep(took * 4).await;
+        }
         let mut store = self.store.lock().await;
         store.check_position().await?;
         store.tidy_library_tables().await
@@ -113,7 +123,6 @@ impl Housekeeping {
     }
 }
 
-/// Its owner does the work that concerns the whole table.
 fn has_first_slot(slots: &Slots) -> bool {
-    slots & 1 == 1
+    slots & FIRST_SLOT != 0
 }

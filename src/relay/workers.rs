@@ -14,7 +14,7 @@ use super::{housekeeping::Housekeeping, listener::Listener};
 use crate::{
     config::Settings,
     outbox::{
-        Call, Event, Read, Sweep, Write,
+        Call, Event, Read, ReplayStep, Sweep, Write,
         share::{Report, Slots},
     },
     postgres::Store,
@@ -31,6 +31,7 @@ pub struct Workers {
     sweeps: mpsc::Sender<Sweep>,
     writes: mpsc::Sender<Write>,
     calls: mpsc::Sender<(Call, Report)>,
+    replay_steps: mpsc::Sender<ReplayStep>,
     slots: watch::Sender<Slots>,
     events: mpsc::Receiver<Event>,
     inserted: Arc<Notify>,
@@ -76,6 +77,7 @@ impl Workers {
         Ok(Self {
             reads: serve(&mut tasks, reader, &sender, &telemetry, read),
             writes: serve(&mut tasks, writer, &sender, &telemetry, write),
+            replay_steps: serve(&mut tasks, store.of_published(), &sender, &telemetry, replay),
             calls: serve(&mut tasks, store, &sender, &telemetry, call),
             sweeps,
             slots,
@@ -102,6 +104,10 @@ impl Workers {
 
     pub fn call(&self, call: Call, report: Report) {
         let _ = self.calls.try_send((call, report));
+    }
+
+    pub fn replay(&self, step: ReplayStep) {
+        let _ = self.replay_steps.try_send(step);
     }
 
     pub fn hush(&self) {
@@ -156,6 +162,10 @@ async fn write(store: &mut Store, telemetry: &Telemetry, write: Write) -> Event 
     Event::Written(written)
 }
 
+async fn replay(store: &mut Store, telemetry: &Telemetry, step: ReplayStep) -> Event {
+    Event::Replayed(telemetry.report(Job::Replaying, store.replay_step(&step).await))
+}
+
 async fn call(store: &mut Store, telemetry: &Telemetry, (call, report): (Call, Report)) -> Event {
     let (id, is_ready, wanted) = match call {
         Call::Renew { id, is_ready, wanted } => (id, is_ready, wanted),
@@ -167,6 +177,9 @@ async fn call(store: &mut Store, telemetry: &Telemetry, (call, report): (Call, R
     if let Some(renewal) = &renewal {
         telemetry.board().replicas = ReplicaReport::of_all(&renewal.roster);
         telemetry.paused(&renewal.orders);
+        if renewal.orders.replays.is_empty() {
+            telemetry.working(Job::Replaying);
+        }
         if was_down && telemetry.should_log("connected to the database") {
             tracing::info!("connected to the database");
         }

@@ -33,6 +33,8 @@ pub struct Metrics {
     pub paused: IntGauge,
     pub pause_start: IntGaugeVec,
     pub paused_rows: IntGauge,
+    pub replayed: IntCounter,
+    pub replay_rows_left: IntGauge,
     pub exchanges: Exchanges,
 }
 
@@ -77,6 +79,8 @@ impl Metrics {
             paused: gauge("outbox_paused", "1 while all publishing is paused"),
             pause_start: register(&registry, IntGaugeVec::new(pause_start, &["exchange", "paused_by", "reason"])),
             paused_rows: gauge("outbox_paused_rows", "Pending rows that wait for a pause"),
+            replayed: counter("outbox_replayed_total", "Published rows that a replay has sent again"),
+            replay_rows_left: gauge("outbox_replay_rows_left", "Rows that replays have yet to send"),
             exchanges: Exchanges::new(&registry),
             registry,
         };

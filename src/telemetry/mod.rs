@@ -42,6 +42,7 @@ pub enum Job {
     Sweeping,
     Checking,
     Pruning,
+    Replaying,
     Tracing,
 }
 
@@ -231,6 +232,8 @@ impl Telemetry {
             }
             None => self.metrics.messages.reset(),
         }
+        let replays = survey.iter().flat_map(|survey| &survey.replays);
+        self.metrics.replay_rows_left.set(replays.map(|replay| replay.left() as i64).sum());
         self.metrics.paused_rows.set(survey.as_ref().map_or(0, |survey| survey.paused_rows as i64));
         self.metrics.exchanges.set_waiting(survey.as_ref().map(|survey| &*survey.waiting_by_exchange));
         self.board().survey = survey;

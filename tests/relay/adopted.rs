@@ -156,14 +156,15 @@ async fn the_table_is_altered_only_when_asked_without_a_rewrite_and_keeps_its_wr
 }
 
 #[tokio::test]
-async fn nothing_is_deleted_unless_retention_is_set_and_replay_unmarks() {
+async fn nothing_is_deleted_unless_retention_is_set_and_a_replay_changes_no_row() {
     let mut world = adopted(MARKS[0]).await;
     world.sql(&insertion("ok", "0", 1, 3)).await;
     world.sql(r#"UPDATE "Events" SET made = '2020-01-01', "SentAt" = '2020-01-01' WHERE body NOT LIKE '% 3}'"#).await;
     let mut relay = world.relay();
     world.number_becomes(UNSENT, 0).await;
-    world.command(&["replay", "--since", "1h"]).await.succeeded();
-    relay.metric_becomes("outbox_published_total", 2.0).await;
+    let versions = world.texts(r#"SELECT xmin FROM "Events""#).await;
+    world.run("replay --since 1h --wait").await.succeeded();
+    assert_eq!((world.depth("inbox").await, world.texts(r#"SELECT xmin FROM "Events""#).await), (2, versions));
     relay.stop().await.succeeded();
     assert_eq!(world.number(r#"SELECT count(*) FROM "Events""#).await, 3);
 

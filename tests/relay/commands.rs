@@ -62,6 +62,7 @@ async fn failed_rows_are_listed_by_filter_and_payloads_shown_only_on_request() {
     for (filter, expected) in [
         ("--all", &[2, 5, 7][..]),
         ("--key a", &[2]),
+        ("--key-prefix b", &[5]),
         ("--exchange evnets", &[7]),
         ("--reason invalid", &[5]),
         ("--state retrying", &[2, 7]),
@@ -112,31 +113,6 @@ async fn discard_asks_first_releases_the_key_and_keeps_a_record() {
         ["2 returned 2222"]
     );
     assert_eq!(world.number("SELECT count(*) FROM outbox.messages WHERE id = 2").await, 0);
-}
-
-#[tokio::test]
-async fn replay_sends_the_chosen_rows_again_with_their_ids() {
-    let mut world = World::new().await;
-    world.insert_many(1, 6000, 1000).await;
-    let _relay = world.set("relay.sweep_interval", "1h").relay();
-    world.unpublished_becomes(0).await;
-    let first = world.drain("inbox").await;
-    world.sql("UPDATE outbox.messages SET published_at = '2020-01-01Z' WHERE id = 9").await;
-    world.run("replay").await.failed_with(2, "--since");
-    assert_eq!(world.run("replay --since 1h --dry-run --json").await.json()["replayed"], 5999);
-
-    for (filter, expected) in [
-        ("--key 7 --from-id 2000", &[2007, 3007, 4007, 5007][..]),
-        ("--until 2021-01-01T00:00:00Z", &[9]),
-        ("--routing-key ok --to-id 1", &[1]),
-    ] {
-        world.run(&format!("replay {filter}")).await.succeeded();
-        world.unpublished_becomes(0).await;
-        let again = world.drain("inbox").await;
-        assert_eq!(crate::support::numbers(&again), expected);
-        let original = first.iter().find(|delivery| delivery.data == again[0].data).unwrap();
-        assert_eq!(again[0].properties.message_id(), original.properties.message_id());
-    }
 }
 
 #[tokio::test]

@@ -203,8 +203,15 @@ async fn the_documented_grants_are_enough_for_each_role() {
     world.command(&["failed", "discard", "3", "--yes"]).await.failed_with(1, "grants");
     assert_eq!(world.states().await, ["retrying", "retrying"]);
     world.set("DATABASE_URL", operator_url);
-    for command in ["status", "failed retry 2 --set-routing-key ok", "failed discard 3 --yes", "replay --all"] {
-        world.command(&command.split(' ').collect::<Vec<_>>()).await.succeeded();
+    for command in [
+        "status",
+        "failed retry 2 --set-routing-key ok",
+        "failed discard 3 --yes",
+        "replay --all --wait",
+        "pause",
+        "resume",
+    ] {
+        world.run(command).await.succeeded();
     }
     world.unpublished_becomes(0).await;
     assert!(!relay.log().contains("ERROR"), "{}", relay.log());

@@ -23,6 +23,7 @@ mod order;
 mod pause;
 mod positions;
 mod presets;
+mod replay;
 mod replicas;
 mod settings;
 mod status_page;

@@ -68,6 +68,7 @@ async fn the_runbooks_commands_do_what_it_says() {
     let mut world = World::new().await;
     world.exchange("billing", false, &[]).await;
     world.bind("inbox", "billing", "#").await;
+    world.queue("invoices", "quorum", &[]).await;
     world
         .sql(
             "SELECT setval(pg_get_serial_sequence('outbox.messages', 'id'), 1039);
@@ -83,7 +84,8 @@ async fn the_runbooks_commands_do_what_it_says() {
     world.relay_all().await.succeeded();
     let mut received = world.received().await;
     received.sort_unstable();
-    assert_eq!((received, world.number("SELECT count(*) FROM outbox.discarded").await), (vec![1, 1, 2], 1));
+    assert_eq!((received, world.number("SELECT count(*) FROM outbox.discarded").await), (vec![1, 2], 1));
+    assert_eq!(world.depth("invoices").await, 1);
 }
 
 #[tokio::test]

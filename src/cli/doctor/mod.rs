@@ -13,7 +13,10 @@ use serde::Serialize;
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::output::{self, Format, print, printable};
+use super::{
+    output::{self, Format, print, printable},
+    replay::problem_of,
+};
 use crate::{
     amqp::{Connection, exchange_exists},
     config::{BrokerNode, Settings, SettingsError},
@@ -285,6 +288,10 @@ fn check_replicas(findings: &mut Findings, survey: &Survey) {
     }
     for pause in &survey.orders.pauses {
         findings.add(Level::Warning, "pauses", pause.to_string(), "run `outbox-relay resume` when that is over");
+    }
+    for (number, problem) in survey.replays.iter().filter_map(|replay| Some((replay.number, problem_of(replay)?))) {
+        let cure = format!("mend that and it goes on by itself, or run `outbox-relay replay stop {number}`");
+        findings.add(Level::Fault, "replays", format!("replay {number} cannot send {problem}"), cure);
     }
     if survey.unlisted_shut() > 0 {
         let finding = format!("{} more are shut than are listed here", survey.unlisted_shut());

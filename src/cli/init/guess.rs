@@ -109,24 +109,17 @@ impl Draft {
             // Only its owners know what a status column's values mean, and it outranks the others.
             _ if columns.iter().any(is_status) => None,
             (_, Some(Column { sql: flag, .. })) => {
-                let also = |value| published_at.map(|time| format!(", {} = {value}", time.sql)).unwrap_or_default();
-                Some([
-                    format!("{flag} IS NOT TRUE"),
-                    format!("{flag} = true{}", also("now()")),
-                    format!("{flag} = false{}", also("NULL")),
-                ])
+                let also = published_at.map(|time| format!(", {} = now()", time.sql)).unwrap_or_default();
+                Some([format!("{flag} IS NOT TRUE"), format!("{flag} = true{also}")])
             }
-            (Some(Column { sql: time, .. }), None) => {
-                Some([format!("{time} IS NULL"), format!("{time} = now()"), format!("{time} = NULL")])
-            }
+            (Some(Column { sql: time, .. }), None) => Some([format!("{time} IS NULL"), format!("{time} = now()")]),
             (None, None) => None,
         };
         // Deleting is never guessed: most rows may have been sent long ago.
         self.lacks_marking = marking.is_none();
-        let Some([pending, mark, unmark]) = marking else { return self.say("pending", MARKING_IS_REQUIRED) };
+        let Some([pending, mark]) = marking else { return self.say("pending", MARKING_IS_REQUIRED) };
         self.set("pending", &pending, GUESSED);
         self.set("mark", &mark, "");
-        self.set("unmark", &unmark, "for `replay`");
     }
 
     pub fn set(&mut self, key: &str, sql: &str, why: &str) {

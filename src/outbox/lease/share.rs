@@ -15,6 +15,9 @@ pub const SLOT_COUNT: u32 = u64::BITS;
 /// A bit for each slot.
 pub type Slots = u64;
 
+/// Its owner does the work that concerns the whole table.
+pub const FIRST_SLOT: Slots = 1;
+
 pub fn slot_of(lane: LaneId) -> Slots {
     let (LaneId::Key(hash) | LaneId::Row(hash)) = lane;
     1 << (hash & 63)

@@ -37,6 +37,7 @@ impl World {
                 serial: self.serials,
                 content: self.serials,
                 version: 0,
+                replay: None,
                 key,
                 route: route % ROUTES,
                 bytes: if self.random.u8(..30) == 0 { 5000 } else { self.random.usize(..100) },
@@ -150,6 +151,19 @@ impl World {
             12 => self.drops_connections_until = until,
             _ => {}
         }
+    }
+
+    /// Each row that is replayed counts as a new message.
+    pub(super) fn start_replay(&mut self) {
+        let replay = self.now;
+        for (&id, row) in self.table.rows.iter().rev().filter(|(_, row)| row.is_published).take(40) {
+            self.serials += 1;
+            let (serial, content) = (self.serials, self.serials);
+            let again = Stored { serial, content, replay: Some(replay), available_at: 0, ..row.clone() };
+            self.promises.contents.insert(content, again.clone());
+            self.table.replay_rows.insert((replay, id), again);
+        }
+        self.table.orders.replays.push(replay);
     }
 
     pub(super) fn pause_or_resume(&mut self) {

@@ -45,6 +45,7 @@ struct Scenario {
     has_handovers: bool,
     reuses_ids: bool,
     has_pauses: bool,
+    has_replays: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -124,6 +125,7 @@ impl Scenario {
             has_handovers,
             reuses_ids,
             has_pauses: random.u8(..3) == 0,
+            has_replays: random.u8(..3) == 0,
         }
     }
 }
@@ -174,6 +176,7 @@ impl World {
                 15..85 => self.end_a_transaction(),
                 85..92 if self.scenario.edits != Edits::None => self.edit(),
                 92..95 => self.strike(),
+                96 if self.scenario.has_replays && self.random.u8(..3) == 0 => self.start_replay(),
                 95 if self.scenario.has_pauses => self.pause_or_resume(),
                 _ => {}
             }
@@ -209,6 +212,14 @@ impl World {
         }
     }
 
+    fn await_replays(&mut self) {
+        let give_up_at = self.now + RECOVERY + CONFIRM_TIMEOUT;
+        while !self.table.orders.replays.is_empty() {
+            assert!(self.now < give_up_at, "a replay still owes {:?}", self.table.replay_rows.first_key_value());
+            self.run_for(200 * MILLISECOND);
+        }
+    }
+
     fn run_for(&mut self, time: Micros) {
         let until = self.now + time;
         while self.now < until {
@@ -235,6 +246,7 @@ fn simulate(seed: u64) {
     world.table.orders.pauses.clear();
     world.replicas.iter_mut().for_each(|replica| (replica.reads_fail_until, replica.writes_fail_until) = (0, 0));
     world.await_rows(RECOVERY + if lasting.contains(&Health::Silent) { CONFIRM_TIMEOUT } else { 0 }, "promise 2");
+    world.await_replays();
     assert!(world.promises.deliveries() > 0 || world.scenario.has_bad_rows || world.scenario.reuses_ids);
 
     world.run_for(3 * SECOND);

@@ -66,6 +66,12 @@ impl Promises {
             let skipped = table.rows.range(..id).find(|(_, earlier)| is_skipped(earlier));
             assert!(skipped.is_none(), "promise 3: row {id} overtook {skipped:?}");
         }
+        let is_skipped = |((replay, _), other): &(&(_, _), &Stored)| {
+            Some(*replay) == row.replay && other.key == row.key && !self.out_of_the_way.contains(&other.serial)
+        };
+        // A replay's rows got their serials from the newest down.
+        let skipped = table.replay_rows.iter().filter(is_skipped).find(|(_, other)| other.serial > row.serial);
+        assert!(skipped.is_none() || row.key.is_none(), "promise 3: the replay of {row:?} overtook {skipped:?}");
         self.out_of_the_way.insert(row.serial);
         let copies = self.copies.entry(content).or_default();
         *copies += 1;
@@ -97,6 +103,7 @@ impl Promises {
         let is_alone = !(scenario.has_outages
             || scenario.has_handovers
             || scenario.has_pauses
+            || scenario.has_replays
             || scenario.policy.shut_destinations < 8);
         assert!(refusals <= allowed || !is_alone, "promise 2: a full queue caused {refusals} copies, not {allowed}");
     }

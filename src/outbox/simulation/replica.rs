@@ -10,7 +10,7 @@ use super::{
 use crate::{
     amqp::blame::{ChannelNumber, Closure, Fate},
     message::{MILLISECOND, Micros, RowId, SECOND, Scope},
-    outbox::{Action, Ending, Event, Outbox, SinkState},
+    outbox::{Action, Ending, Event, Outbox, ReplayStep, SinkState},
 };
 
 enum Statement {
@@ -116,7 +116,7 @@ impl World {
         while let Some(action) = self.replicas[index].outbox.next_action() {
             match action {
                 Action::Recall(ids) => self.replicas[index].wire.blame.recall(now, &ids),
-                Action::Hush | Action::Serve(_) | Action::Tell(_) => {}
+                Action::Hush | Action::Serve(_) | Action::Tell(_) | Action::TellReplayed => {}
                 Action::Exit(ending) => {
                     let may_be_stuck = scenario.has_outages || scenario.has_bad_routes || scenario.reuses_ids;
                     assert!(ending == Ending::Stopped || may_be_stuck, "promise 2: a clean stop ended as {ending:?}");
@@ -156,6 +156,14 @@ impl World {
                 Event::Read(Some(table.read(now, &read)).filter(|_| is_heard))
             }
             Action::Sweep(sweep) => Event::Swept(Some(table.sweep(now, sweep)).filter(|_| is_heard)),
+            Action::Replay(step) => {
+                if let ReplayStep::Write { replay, server, sent, .. } = &step {
+                    let owed = sent.iter().filter_map(|id| table.replay_rows.get(&(*replay, *id)));
+                    owed.filter(|_| *server == table.server).for_each(|row| self.promises.marked(row));
+                    sent.iter().for_each(|id| _ = replica.at_risk.remove(id));
+                }
+                Event::Replayed(table.replay_step(step).filter(|_| is_heard))
+            }
             Action::Call(call) => Event::Renewed(table.call(now, call, scenario.partitions).filter(|_| is_heard)),
             Action::Write(write) => {
                 for record in write.records.iter().filter(|_| write.server == table.server) {

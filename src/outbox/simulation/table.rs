@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use crate::{
     message::{Key, LaneId, Message, Micros, Reason, Row, RowId, Server, Ticket, Version},
     outbox::{
-        Call, Census, Choice, Found, Hint, Hints, LEASE, Orders, Page, Read, Record, Renewal, Reply, Snapshot,
-        Standing, Sweep, Write, Writer, Written,
+        Call, Census, Choice, Found, Hint, Hints, LEASE, Orders, Owed, Page, Read, Record, Renewal, ReplayNumber,
+        ReplayStep, Reply, Snapshot, Standing, Sweep, Write, Writer, Written,
         share::{Replica, Slots, slot_of},
     },
 };
@@ -34,6 +34,7 @@ pub struct Stored {
     /// The same only while the message is.
     pub content: u64,
     pub version: Version,
+    pub replay: Option<ReplayNumber>,
     pub key: Option<Key>,
     pub route: usize,
     pub bytes: usize,
@@ -80,6 +81,8 @@ pub struct Table {
     pub roster: Vec<(Replica, Micros)>,
     pub refuses_marks: bool,
     pub orders: Orders,
+    /// What each replay still owes, with the message that it makes of each row.
+    pub replay_rows: BTreeMap<(ReplayNumber, RowId), Stored>,
 }
 
 impl Table {
@@ -170,6 +173,26 @@ impl Table {
         self.roster.insert(place, (replica, now + LEASE));
         let roster = self.roster.iter().map(|(replica, at)| Replica { expires_in: at - now, ..replica.clone() });
         Some(Renewal { roster: roster.collect(), server: self.server, orders: self.orders.clone() })
+    }
+
+    pub fn replay_step(&mut self, step: ReplayStep) -> Option<Owed> {
+        let (replay, after, limit) = match step {
+            ReplayStep::Read { replay, after, limit, .. } => (replay, after, limit),
+            ReplayStep::Write { server, .. } if server != self.server => return None,
+            ReplayStep::Write { replay, sent, .. } => {
+                sent.into_iter().for_each(|id| _ = self.replay_rows.remove(&(replay, id)));
+                return Some(Owed::default());
+            }
+        };
+        let has_ended = !self.replay_rows.keys().any(|owed| owed.0 == replay);
+        self.orders.replays.retain(|&number| number != replay || !has_ended);
+        let owed = self.replay_rows.range((replay, after + 1)..=(replay, RowId::MAX)).take(limit);
+        let row = |(&(_, id), row)| match self.found(0, id, row, Slots::MAX, &[]).standing {
+            Standing::Due(row) => row,
+            _ => unreachable!("a published row is due"),
+        };
+        let rows: Vec<_> = owed.map(row).collect();
+        Some(Owed { through: rows.last().map(|row| row.ticket.id), rows, has_ended })
     }
 
     fn page(&self, now: Micros, choice: &Choice, slots: Slots, max_bytes: usize) -> Page {

@@ -49,6 +49,10 @@ impl Flights {
         self.flights.len()
     }
 
+    pub fn contains(&self, id: RowId) -> bool {
+        !self.flights.is_empty() && self.flights.contains_key(&id)
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes
     }

@@ -12,11 +12,14 @@ use std::collections::VecDeque;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-pub use self::destinations::Wanted;
+pub use self::{
+    destinations::Wanted,
+    flights::Flights,
+    lanes::{Lanes, Queued},
+};
 use self::{
     destinations::{Destinations, Passage},
-    flights::{Flight, Flights},
-    lanes::{Lanes, Queued},
+    flights::Flight,
 };
 use super::{
     Orders, Policy,
@@ -25,7 +28,7 @@ use super::{
 use crate::message::{DestinationId, Failure, LaneId, MILLISECOND, Micros, Outcome, Reason, Row, RowId, Shut, Ticket};
 
 /// Promise 6 allows a second, and the sink needs a moment to write.
-const FRESH: Micros = 900 * MILLISECOND;
+pub const FRESH: Micros = 900 * MILLISECOND;
 
 /// When a lane that was cut is worth reading again.
 #[derive(Clone, Copy)]
@@ -262,10 +265,6 @@ impl Window {
         silent
     }
 
-    pub fn watch_at(&self) -> Option<Micros> {
-        self.flights.watch_at()
-    }
-
     /// A blocked broker has as long as it needs.
     pub fn unblocked(&mut self, now: Micros) {
         self.flights.restart_clocks(now);
@@ -315,12 +314,8 @@ impl Window {
         self.destinations.shut_ones()
     }
 
-    pub fn unconfirmed(&self) -> usize {
-        self.flights.len()
-    }
-
-    pub fn unconfirmed_rows(&self) -> impl Iterator<Item = &Row> {
-        self.flights.rows()
+    pub fn flights(&self) -> &Flights {
+        &self.flights
     }
 
     pub fn rows(&self) -> impl Iterator<Item = &Row> {

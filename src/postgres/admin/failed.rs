@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
+use super::filter::RowFilter;
 use crate::{
     message::{Micros, Reason, RowId, SECOND},
     outbox::LEASE,
@@ -23,10 +24,8 @@ const RESEND_PATIENCE: Duration = Duration::from_secs(10);
 /// A field that is `None` lets every row through.
 #[derive(Default, PartialEq)]
 pub struct FailedFilter {
-    pub ids: Option<Vec<RowId>>,
-    pub key: Option<String>,
-    pub exchange: Option<String>,
-    pub routing_key: Option<String>,
+    /// Only its ids, key, key prefix, exchange and routing key count.
+    pub rows: RowFilter,
     pub reason: Option<Reason>,
     pub is_dead: Option<bool>,
 }
@@ -58,12 +57,13 @@ impl Store {
         let arguments = [
             after.into(),
             limit.into(),
-            filter.ids.clone().map(Literal::array).into(),
-            filter.key.as_deref().into(),
-            filter.exchange.as_deref().into(),
-            filter.routing_key.as_deref().into(),
+            filter.rows.ids.clone().map(Literal::array).into(),
+            filter.rows.key.as_deref().into(),
+            filter.rows.exchange.as_deref().into(),
+            filter.rows.routing_key.as_deref().into(),
             filter.reason.map(Reason::name).into(),
             filter.is_dead.into(),
+            filter.rows.key_prefix.as_deref().into(),
         ];
         let rows =
             self.run("select_failed", |sql| sql.render(include_str!("sql/select_failed.sql"), &[]), &arguments).await?;

@@ -6,18 +6,23 @@ use crate::{config::Settings, postgres::Shape};
 
 type Privileges = (&'static str, &'static [&'static str]);
 
-const OF_A_RELAY: [Privileges; 5] = [
+const OF_A_RELAY: [Privileges; 7] = [
     ("failures", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
     ("replicas", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
     ("control", &["SELECT"]),
     ("schema_migrations", &["SELECT"]),
     ("pauses", &["SELECT"]),
+    ("replays", &["SELECT", "UPDATE", "DELETE"]),
+    ("replay_rows", &["SELECT", "UPDATE", "DELETE"]),
 ];
-const OF_AN_OPERATOR: [Privileges; 4] = [
+const OF_AN_OPERATOR: [Privileges; 7] = [
     ("control", &["UPDATE"]),
     ("discarded", &["SELECT", "INSERT"]),
     ("unpublished", &["SELECT"]),
     ("pauses", &["INSERT", "DELETE"]),
+    ("replays", &["INSERT"]),
+    ("replay_rows", &["INSERT"]),
+    ("replay_numbers", &["USAGE"]),
 ];
 
 #[derive(Clone, Copy, PartialEq)]

@@ -3,6 +3,7 @@
 pub mod bodies;
 pub mod checks;
 pub mod failed;
+pub mod filter;
 pub mod grants;
 pub mod migrate;
 mod pause;

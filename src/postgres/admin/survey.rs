@@ -9,6 +9,7 @@ use anyhow::Result;
 use serde::Serialize;
 use sqlx::postgres::PgRow;
 
+use super::replay::ReplayReport;
 use crate::{
     message::{Key, RowId, Shut},
     outbox::{Orders, Span, share::Replica},
@@ -81,11 +82,13 @@ pub struct Survey {
     pub replicas: Vec<Replica>,
     pub shut: Vec<ShutReport>,
     pub orders: Orders,
+    /// Those that are running.
+    pub replays: Vec<ReplayReport>,
     /// The pending rows that are for a paused exchange, or behind one that is.
     pub paused_rows: u64,
     /// The pending, retrying and held rows, with the busiest exchange first.
     pub waiting_by_exchange: Vec<(String, u64)>,
-    /// The pending rows that wait for no pause and no shut destination.
+    /// The pending rows that wait for no pause and no shut destination, and those of replays that move.
     pub sendable: u64,
     pub counts: Counts,
     /// The states whose counts are estimates.
@@ -120,6 +123,9 @@ impl Store {
     /// Counts are exact up to `exact_rows` rows.
     pub async fn survey(&mut self, exact_rows: usize) -> Result<Survey> {
         let mut survey = Survey { replicas: self.roster().await?, orders: self.orders().await?, ..Survey::default() };
+        if !survey.orders.replays.is_empty() {
+            survey.replays = self.replays().await?.into_iter().filter(ReplayReport::is_running).collect();
+        }
         for destination in survey.replicas.iter().flat_map(|replica| &replica.report.shut) {
             if !survey.shut.iter().any(|known| known.destination == *destination) {
                 survey.shut.push(ShutReport { destination: destination.clone(), waiting: 0 });
@@ -136,6 +142,8 @@ impl Store {
             unpublished = self.count_unpublished(&mut survey, Span { low, high }, exact_rows).await?;
             self.group_failures(&mut survey).await?;
         }
+        let is_moving = |replay: &&ReplayReport| replay.failed_id.is_none() && survey.orders.pauses.is_empty();
+        survey.sendable += survey.replays.iter().filter(is_moving).map(ReplayReport::left).sum::<u64>();
         let exact_total = counted.filter(|&count| count <= exact_rows as i64);
         if exact_total.is_none() {
             survey.estimated.push("published");

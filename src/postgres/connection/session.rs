@@ -89,6 +89,13 @@ impl Session {
         self.bare(format!("{}{sql}", self.settings())).await
     }
 
+    /// Like `script`, for long work: if the client goes away meanwhile, nothing is committed.
+    pub async fn transaction(&mut self, sql: &str) -> Result<Vec<PgRow>> {
+        let begin = format!("BEGIN; {} SET LOCAL idle_in_transaction_session_timeout = 10000;", self.settings());
+        let rows = self.bare(begin + sql).await.inspect_err(|_| self.disconnect())?;
+        self.bare("COMMIT".into()).await.map(|_| rows)
+    }
+
     /// Runs a prepared statement on a plan that stays on the indexes.
     pub async fn run(&mut self, statement: &Statement, arguments: &[Literal]) -> Result<Vec<PgRow>> {
         self.run_with("", statement, arguments).await

@@ -87,8 +87,7 @@ pub async fn missing_steps(session: &mut Session, settings: &Settings, shape: &S
         steps.push(transaction("number the rows that are pending, ahead of all new ones", vec![numbering]));
     }
 
-    let has_plain_index =
-        shape.position().is_some_and(|column| column.leads_an_index) || shape.has_index("position_order");
+    let has_plain_index = shape.positions_are_indexed();
     if !(shape.has_index("pending") || pending == "true" && has_plain_index) {
         steps.extend(index("index the pending rows", "pending", format!("({position}) WHERE {pending}")));
     }

@@ -49,15 +49,14 @@ impl Shape {
                 column.sql
             ));
         }
-        for (setting, clause) in [("mark", &table.mark), ("unmark", &table.unmark)] {
-            let Some(clause) = clause else { continue };
+        if let Some(clause) = &table.mark {
             // PREPARE checks names and types, and needs no privilege to update.
             let check = format!(
                 "PREPARE outbox_check AS UPDATE {} t SET {clause} WHERE false; DEALLOCATE outbox_check",
                 table.name
             );
             if let Err(problem) = refusal(session.script(&check).await)? {
-                problems.push(format!("table.{setting}: {problem}"));
+                problems.push(format!("table.mark: {problem}"));
             }
         }
         if problems.is_empty() && self.mark_leaves_row_pending(session).await? {

@@ -69,6 +69,8 @@ pub struct Shape {
     pub may_read_sequence: bool,
     /// SQL for the last position that was given out.
     pub drawn: String,
+    /// `table.pending` then says the opposite, and no failure record counts.
+    pub is_of_published: bool,
 }
 
 pub async fn read_columns(session: &mut Session, table: &str) -> Result<Vec<Column>> {
@@ -115,6 +117,7 @@ impl Shape {
                 None => format!("{}", i64::MAX),
             },
             may_read_sequence,
+            is_of_published: false,
             full_name: fields.take()?,
             namespace: fields.take()?,
             valid_indexes: fields.take()?,
@@ -132,6 +135,14 @@ impl Shape {
         Ok(shape)
     }
 
+    /// The same table as a replay reads it.
+    pub fn of_published(&self) -> Self {
+        let mut shape = Self { is_of_published: true, ..self.clone() };
+        shape.table.pending = format!("({}) IS NOT TRUE", self.table.pending);
+        shape.table.columns.remove("available_at");
+        shape
+    }
+
     pub fn column(&self, sql: &str) -> Option<&Column> {
         self.columns.iter().find(|column| column.is_named_by(sql))
     }
@@ -146,6 +157,11 @@ impl Shape {
 
     pub fn has_index(&self, purpose: &str) -> bool {
         self.valid_indexes.contains(&self.index_name(purpose))
+    }
+
+    /// Those of the published rows too.
+    pub fn positions_are_indexed(&self) -> bool {
+        self.position().is_some_and(|column| column.leads_an_index) || self.has_index("position_order")
     }
 
     pub fn keys_are_indexed(&self) -> bool {

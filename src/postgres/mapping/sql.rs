@@ -41,6 +41,8 @@ impl<'a> Sql<'a> {
         let id_source = sequence.map_or_else(|| shape.quoted_name(), quoted);
         let files = [&shape.quoted_name(), &id_source].map(|name| format!("pg_relation_filenode(to_regclass({name}))"));
         let schema = format!("\"{}\"", settings.database.schema);
+        let is_its_record =
+            format!("{schema}.is_same_row(f.identity, f.stamp, {}, {})", shape.identity(), shape.stamp());
         holes.extend([
             ("files", format!("hashtextextended(concat_ws(' ', {}), 0)", files.join(", "))),
             ("key_hash", format!("hashtextextended({}, 0)", holes["ordering_key"])),
@@ -48,10 +50,8 @@ impl<'a> Sql<'a> {
             ("drawn", shape.drawn.clone()),
             ("stamp", shape.stamp()),
             ("identity", shape.identity()),
-            (
-                "is_its_record",
-                format!("{schema}.is_same_row(f.identity, f.stamp, {}, {})", shape.identity(), shape.stamp()),
-            ),
+            ("is_its_record", if shape.is_of_published { "false".into() } else { is_its_record }),
+            ("exchange_or_default", format!("coalesce({}, {})", holes["exchange"], quoted(&settings.broker.exchange))),
             ("is_ours", render("(($1::int8 >> (coalesce(_key, _id) & 63)::int) & 1 = 1)", |_| None)),
             ("position_name", format!("{}::text", quoted(shape.position().map_or("", |column| &column.name)))),
             ("schema", schema),
@@ -118,6 +118,15 @@ impl<'a> Sql<'a> {
                 ("order", &self.render(order, &[])),
             ],
         )
+    }
+
+    /// With care, this is null for a row on which the expression raises an error.
+    pub fn unless_it_fails(&self, expression: &str) -> String {
+        if self.care == Care::Fast || !self.shape.table.is_adopted {
+            return expression.into();
+        }
+        let error = format!("{}.expression_error(t.*, ARRAY[''], ARRAY[{}])", self.hole("schema"), quoted(expression));
+        format!("CASE WHEN {error} IS NULL THEN {expression} END")
     }
 
     /// Tries all of the expressions at once and, only if that fails, one by one, the key first.

@@ -1,6 +1,7 @@
 //! The reads that the reader asks for.
 
 mod page;
+mod replay;
 
 use anyhow::Result;
 use sqlx::postgres::PgRow;

@@ -19,9 +19,26 @@ use crate::{
 const SLOWEST_BYTES_A_SECOND: usize = 500_000;
 const LARGE_PAGE_BYTES: usize = 1 << 20;
 
+/// A statement's name and text, and its arguments from `$2` on.
+type Query = (&'static str, Builder, Vec<Literal>);
+
 impl Store {
     pub async fn page(&mut self, choice: &Choice, slots: Slots, max_bytes: usize) -> Result<Page> {
-        let (name, build, arguments) = statement_for(choice);
+        let page = self.read_page(statement_for(choice), slots, max_bytes).await?;
+        let is_in_order = matches!(choice, Choice::Keys { .. })
+            || page.rows.is_sorted_by(|earlier, later| earlier.ticket.id < later.ticket.id);
+        ensure!(is_in_order, "two unpublished rows share a position; table.position must be unique");
+        Ok(page)
+    }
+
+    /// Those of these sorted ids whose rows still have these stamps.
+    pub(super) async fn stamped_page(&mut self, ids: &[RowId], stamps: &[i64], max_bytes: usize) -> Result<Page> {
+        let [ids, stamps] = [ids, stamps].map(|numbers| Literal::array(numbers.iter().copied()));
+        let arguments = vec![Literal::array([]), RowId::MAX.into(), BEFORE_ALL.into(), ids, stamps];
+        self.read_page(("stamped", stamped, arguments), Slots::MAX, max_bytes).await
+    }
+
+    async fn read_page(&mut self, (name, build, arguments): Query, slots: Slots, max_bytes: usize) -> Result<Page> {
         let arguments: Vec<Literal> = [(slots as i64).into()].into_iter().chain(arguments).collect();
         // EXECUTE gathers its whole result first, on disk once that is above work_mem.
         let settings = format!("SET LOCAL work_mem = '32MB'; SET LOCAL outbox_relay.room = {max_bytes};");
@@ -47,9 +64,6 @@ impl Store {
         if page.bytes > LARGE_PAGE_BYTES {
             self.session.shrink_buffers();
         }
-        let is_in_order = matches!(choice, Choice::Keys { .. })
-            || page.rows.is_sorted_by(|earlier, later| earlier.ticket.id < later.ticket.id);
-        ensure!(is_in_order, "two unpublished rows share a position; table.position must be unique");
         Ok(page)
     }
 
@@ -128,13 +142,13 @@ impl Store {
             ttl_ms: fields.take()?,
             headers,
             created_at,
+            original: None,
         };
         Ok(body_size.filter(|_| row.defect.is_none()))
     }
 }
 
-/// The arguments are those from `$2` on.
-fn statement_for(choice: &Choice) -> (&'static str, Builder, Vec<Literal>) {
+fn statement_for(choice: &Choice) -> Query {
     let no_position = || BEFORE_ALL.into();
     match choice {
         Choice::Scan { spans, limit, passed_keys, position } => {
@@ -168,6 +182,12 @@ fn scan(sql: &Sql<'_>) -> String {
         &[("candidates", &sql.candidates("{position} BETWEEN _low AND _high"))],
     );
     sql.render(include_str!("page.sql"), &[("source", &source)])
+}
+
+fn stamped(sql: &Sql<'_>) -> String {
+    let condition =
+        "{position} = ANY($5::int8[]) AND {stamp} = ($6::int8[])[width_bucket({position}::int8, $5::int8[])]";
+    sql.render(include_str!("page.sql"), &[("source", &format!("({}) t", sql.candidates(condition)))])
 }
 
 fn refill(sql: &Sql<'_>) -> String {

@@ -11,5 +11,10 @@ SELECT f.id FROM (
     ORDER BY id
     OFFSET 0
 ) f
-WHERE EXISTS (SELECT FROM {table} t WHERE {position} = f.id AND ({pending}) AND {is_its_record} OFFSET 0)
+WHERE EXISTS (
+    SELECT FROM {table} t WHERE {position} = f.id AND ({pending}) AND {is_its_record}
+-- A row whose key raises an error has no hash.
+      AND CASE WHEN $9::text IS NULL THEN true WHEN f.key_hash IS NOT NULL THEN starts_with({ordering_key}, $9::text) END
+    OFFSET 0
+)
 LIMIT $2::int8
