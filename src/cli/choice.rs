@@ -1,6 +1,9 @@
 //! The options that choose rows by what they say.
 
-use crate::{message::DEFAULT_EXCHANGE_NAME, postgres::RowFilter};
+use crate::{
+    message::{DEFAULT_EXCHANGE_NAME, RowId},
+    postgres::RowFilter,
+};
 
 pub const MATCHES: [&str; 4] = ["key", "key_prefix", "exchange", "routing_key"];
 
@@ -30,6 +33,30 @@ impl Matches {
             routing_key: self.routing_key.clone(),
             ..RowFilter::default()
         }
+    }
+}
+
+/// At least one of these, for the commands that take rows in any state.
+#[derive(clap::Args)]
+#[command(
+    next_help_heading = "Which rows",
+    group = clap::ArgGroup::new("choice").required(true).multiple(true).args(["ids", "message_id"]).args(MATCHES)
+)]
+pub struct Rows {
+    /// Row ids
+    #[arg(value_name = "ID")]
+    ids: Vec<RowId>,
+    /// Rows with this message id
+    #[arg(long, value_name = "ID")]
+    message_id: Option<String>,
+    #[command(flatten)]
+    matches: Matches,
+}
+
+impl Rows {
+    pub fn filter(&self) -> RowFilter {
+        let ids = Some(self.ids.clone()).filter(|ids| !ids.is_empty());
+        RowFilter { ids, message_id: self.message_id.clone(), ..self.matches.filter() }
     }
 }
 

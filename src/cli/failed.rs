@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{
     choice::{MATCHES, Matches},
-    output::{self, Format, print, printable, shortened, table},
+    output::{self, Format, print, shortened, table},
 };
 use crate::{
     config::{Settings, SettingsError},
@@ -188,13 +188,7 @@ async fn show(store: &mut Store, id: RowId, with_payload: bool, format: Format) 
     if with_payload {
         report["row"] = store.row_contents(id).await?.into();
     }
-    if format.json {
-        return output::print_json(&report);
-    }
-    for (name, value) in report.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
-        print(format!("{name:<17}{}", printable(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))))?;
-    }
-    Ok(())
+    if format.json { output::print_json(&report) } else { output::print_fields(&report) }
 }
 
 /// The ids are fixed before anything is asked or changed, so rows that fail meanwhile are safe.

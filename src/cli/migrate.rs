@@ -2,12 +2,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::output::print;
+use super::output::{self, print};
 use crate::{
     config::{Needs, Settings},
     outbox::BEFORE_ALL,
     postgres::{
-        Grantee, Session, Shape, Step, Store, apply_step, installed_version, migrate, migration_script, missing_steps,
+        Grantee, OptionalIndex, Session, Shape, Step, Store, apply_step, installed_version, migrate, migration_script,
+        missing_steps,
     },
 };
 
@@ -25,6 +26,12 @@ pub struct Arguments {
     /// Also give each role what it needs, as in `producer=shop relay=relay operator=oncall`
     #[arg(long, value_name = "DUTY=ROLE", num_args = 1.., conflicts_with = "from")]
     grants: Vec<Grantee>,
+    /// Also index all rows by `key`, `message-id` or `position`, which speeds up searches and slows down writes
+    #[arg(long, value_name = "BY", num_args = 1.., conflicts_with = "from")]
+    index: Vec<OptionalIndex>,
+    /// Drop such an index again
+    #[arg(long, value_name = "BY", num_args = 1.., conflicts_with = "from")]
+    drop_index: Vec<OptionalIndex>,
 }
 
 impl Arguments {
@@ -38,6 +45,9 @@ pub async fn execute(shared: Arc<Settings>, arguments: Arguments) -> Result<()> 
     let mut session = Session::new(&settings.database);
     if arguments.print && !arguments.grants.is_empty() {
         return print(grants(&mut session, settings, &arguments.grants).await?.trim_end());
+    }
+    if arguments.print && arguments.index.len() + arguments.drop_index.len() > 0 {
+        return index_steps(&mut session, settings, &arguments).await?.iter().try_for_each(print_step);
     }
     if let Some(from) = arguments.from.or((arguments.print && !settings.table.is_adopted).then_some(0)) {
         return print(migration_script(settings, from));
@@ -81,6 +91,10 @@ pub async fn execute(shared: Arc<Settings>, arguments: Arguments) -> Result<()> 
             settings.table.name
         ))?;
     }
+    for step in index_steps(&mut session, settings, &arguments).await? {
+        output::while_busy(step.purpose, apply_step(&mut session, &step)).await?;
+        print(format!("done: {}", step.purpose))?;
+    }
     if !arguments.grants.is_empty() {
         let statements = grants(&mut session, settings, &arguments.grants).await?;
         let granted = session.script(&statements).await;
@@ -88,6 +102,18 @@ pub async fn execute(shared: Arc<Settings>, arguments: Arguments) -> Result<()> 
         print("done: the grants")?;
     }
     Ok(())
+}
+
+async fn index_steps(session: &mut Session, settings: &Settings, arguments: &Arguments) -> Result<Vec<Step>> {
+    let mut steps = Vec::new();
+    if arguments.index.len() + arguments.drop_index.len() > 0 {
+        let shape = Shape::read(session, &settings.table).await?;
+        steps.extend(arguments.drop_index.iter().map(|index| index.removal(&shape)));
+        for index in &arguments.index {
+            steps.extend(index.steps(session, settings, &shape).await?);
+        }
+    }
+    Ok(steps)
 }
 
 async fn grants(session: &mut Session, settings: &Settings, grantees: &[Grantee]) -> Result<String> {

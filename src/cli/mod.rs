@@ -10,6 +10,7 @@ mod output;
 mod pause;
 mod replay;
 mod run;
+mod show;
 mod status;
 
 use std::{
@@ -52,6 +53,8 @@ enum Command {
     Status(output::Format),
     /// Check the whole set-up and say how to mend each fault
     Doctor(doctor::Arguments),
+    /// Find rows in any state, and say why an unpublished one waits
+    Show(show::Arguments),
     /// List, show, retry or discard the rows that are retrying or dead
     #[command(subcommand)]
     Failed(failed::Command),
@@ -115,6 +118,7 @@ async fn execute(cli: Cli, backlog: &mut Option<logs::Backlog>) -> Result<ExitCo
         Command::Migrate(arguments) => migrate::execute(load(arguments.needs())?, arguments).await?,
         Command::Status(format) => status::execute(load(Needs::Database)?, format).await?,
         Command::Doctor(arguments) => return doctor::execute(load(Needs::Both), arguments).await,
+        Command::Show(arguments) => show::execute(load(Needs::Database)?, arguments).await?,
         Command::Failed(command) => failed::execute(load(Needs::Database)?, command).await?,
         Command::Pause(arguments) => pause::pause(load(Needs::Database)?, arguments).await?,
         Command::Resume(arguments) => pause::resume(load(Needs::Database)?, arguments).await?,

@@ -34,6 +34,14 @@ pub fn print_json(value: &Value) -> Result<()> {
     print(format!("{value:#}").chars().map(escape).collect::<String>())
 }
 
+/// An object's fields, a line for each that is set.
+pub fn print_fields(report: &Value) -> Result<()> {
+    for (name, value) in report.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+        print(format!("{name:<17}{}", printable(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))))?;
+    }
+    Ok(())
+}
+
 pub fn printable(text: &str) -> String {
     text.chars()
         .map(|letter| if is_unsafe(letter) { letter.escape_default().to_string() } else { letter.to_string() })
@@ -85,15 +93,18 @@ pub fn progress(length: u64) -> ProgressBar {
     ProgressBar::new(length).with_style(style)
 }
 
-/// Shows on a terminal that a search is under way, which on a large table takes a while.
-pub async fn searching<T>(search: impl Future<Output = T>) -> T {
-    let style =
-        ProgressStyle::with_template("{spinner} searching the table, {elapsed}").expect("the template is valid");
-    let spinner = ProgressBar::new_spinner().with_style(style);
+/// Shows on a terminal that work of unknown length is under way.
+pub async fn while_busy<T>(what: &'static str, work: impl Future<Output = T>) -> T {
+    let style = ProgressStyle::with_template("{spinner} {msg}, {elapsed}").expect("the template is valid");
+    let spinner = ProgressBar::new_spinner().with_style(style).with_message(what);
     spinner.enable_steady_tick(Duration::from_millis(100));
-    let found = search.await;
+    let result = work.await;
     spinner.finish_and_clear();
-    found
+    result
+}
+
+pub async fn searching<T>(search: impl Future<Output = T>) -> T {
+    while_busy("searching the table", search).await
 }
 
 pub fn confirm(question: &str) -> Result<()> {

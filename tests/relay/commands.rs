@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::{World, eventually, free_port};
 
 /// Rows: 1 published, 2 retrying with 3 and 4 behind it, 5 dead, 6 scheduled, 7 for a missing exchange.
-async fn troubled() -> World {
+pub async fn troubled() -> World {
     let mut world = World::new().await;
     world
         .sql(

@@ -26,6 +26,7 @@ mod presets;
 mod replay;
 mod replicas;
 mod settings;
+mod show;
 mod status_page;
 mod support;
 mod switchover;

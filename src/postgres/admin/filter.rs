@@ -40,7 +40,7 @@ impl RowFilter {
         let [position, key, published_at] = ["position", "ordering_key", "published_at"].map(|name| sql.hole(name));
         let text = |text: &Option<String>| text.as_deref().map(quoted);
         let hashed = |expression: &str, value: String| {
-            format!("hashtextextended({expression}, 0) = hashtextextended({value}, 0) AND {expression} = {value}")
+            format!("{expression} = {value} AND hashtextextended({expression}, 0) = hashtextextended({value}, 0)")
         };
         let message_id = match sql.shape.table.column("message_id") {
             Some(_) => sql.hole("message_id").to_owned(),

@@ -4,6 +4,7 @@ pub mod bodies;
 pub mod checks;
 pub mod failed;
 pub mod filter;
+pub mod find;
 pub mod grants;
 pub mod migrate;
 mod pause;

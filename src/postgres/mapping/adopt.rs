@@ -34,27 +34,8 @@ pub async fn missing_steps(session: &mut Session, settings: &Settings, shape: &S
     let mut steps = Vec::new();
     let transaction = |purpose, statements| Step { purpose, statements, is_transaction: true };
     let partitions = partitions(session, table).await?;
-    let index = |purpose, name: &str, definition: String| {
-        let name = shape.index_name(name);
-        // A build that was interrupted leaves an invalid index of the same name.
-        let build = |namespace: &str, table: &str, name: &str| {
-            vec![
-                format!("DROP INDEX CONCURRENTLY IF EXISTS {namespace}.{name}"),
-                format!("CREATE INDEX CONCURRENTLY {name} ON {table} {definition}"),
-            ]
-        };
-        let Some(partitions) = &partitions else {
-            return vec![Step { purpose, statements: build(namespace, table, &name), is_transaction: false }];
-        };
-        // Only a partition can be indexed concurrently. The parent's index then adopts theirs.
-        let builds =
-            partitions.iter().flat_map(|[namespace, table, oid]| build(namespace, table, &format!("{name}_{oid}")));
-        let join = vec![format!("CREATE INDEX {name} ON {table} {definition}")];
-        vec![
-            Step { purpose, statements: builds.collect(), is_transaction: false },
-            transaction("join the partitions' indexes", join),
-        ]
-    };
+    let index =
+        |purpose, name, definition: String| index_steps(shape, partitions.as_deref(), purpose, name, &definition);
 
     if shape.position().is_none() {
         let sequence = format!("{namespace}.outbox_position_{}", shape.tag);
@@ -145,8 +126,36 @@ pub async fn missing_steps(session: &mut Session, settings: &Settings, shape: &S
     Ok(steps)
 }
 
+pub(super) fn index_steps(
+    shape: &Shape,
+    partitions: Option<&[[String; 3]]>,
+    purpose: &'static str,
+    name: &str,
+    definition: &str,
+) -> Vec<Step> {
+    let (table, name) = (&shape.full_name, shape.index_name(name));
+    // A build that was interrupted leaves an invalid index of the same name.
+    let build = |namespace: &str, table: &str, name: &str| {
+        vec![
+            format!("DROP INDEX CONCURRENTLY IF EXISTS {namespace}.{name}"),
+            format!("CREATE INDEX CONCURRENTLY {name} ON {table} {definition}"),
+        ]
+    };
+    let Some(partitions) = partitions else {
+        return vec![Step { purpose, statements: build(&shape.namespace, table, &name), is_transaction: false }];
+    };
+    // Only a partition can be indexed concurrently. The parent's index then adopts theirs.
+    let builds =
+        partitions.iter().flat_map(|[namespace, table, oid]| build(namespace, table, &format!("{name}_{oid}")));
+    let join = vec![format!("CREATE INDEX {name} ON {table} {definition}")];
+    vec![
+        Step { purpose, statements: builds.collect(), is_transaction: false },
+        Step { purpose: "join the partitions' indexes", statements: join, is_transaction: true },
+    ]
+}
+
 /// The namespace, name and oid of each partition that holds rows, if the table is partitioned.
-async fn partitions(session: &mut Session, table: &str) -> Result<Option<Vec<[String; 3]>>> {
+pub(super) async fn partitions(session: &mut Session, table: &str) -> Result<Option<Vec<[String; 3]>>> {
     let tree = Statement::plain(
         "SELECT isleaf, relnamespace::regnamespace::text, format('%s.%I', relnamespace::regnamespace, relname), oid::text
          FROM pg_partition_tree($1::regclass) JOIN pg_class ON oid = relid WHERE level > 0 OR NOT isleaf",

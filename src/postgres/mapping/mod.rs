@@ -3,12 +3,14 @@
 mod adopt;
 mod fit;
 mod identity;
+mod optional;
 mod position;
 mod shape;
 mod sql;
 
 pub use self::{
     adopt::{Step, apply_step, missing_steps, until_locks_are_free},
+    optional::OptionalIndex,
     shape::{Column, Shape, read_columns},
     sql::{Care, Sql},
 };

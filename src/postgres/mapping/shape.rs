@@ -168,10 +168,14 @@ impl Shape {
         self.table.column("ordering_key").is_none() || self.has_index("pending_by_key")
     }
 
-    /// Whether the ordering key can be indexed. An index on an expression that can raise an error
-    /// would fail the producer's INSERT, so only columns and paths into jsonb qualify.
     pub fn key_is_indexable(&self) -> bool {
-        let Some(key) = self.table.column("ordering_key") else { return false };
+        self.is_indexable("ordering_key")
+    }
+
+    /// An index on an expression that can raise an error would fail the producer's INSERT, so only
+    /// columns and paths into jsonb qualify.
+    pub fn is_indexable(&self, field: &str) -> bool {
+        let Some(key) = self.table.column(field) else { return false };
         let mut steps = key.split("->");
         let Some(column) = steps.next().and_then(|first| self.column(first)) else { return false };
         let is_literal = |step: &str| {
