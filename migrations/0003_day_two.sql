@@ -75,7 +75,8 @@ BEGIN
             ('{schema}.replicas', 'INSERT', 'SELECT ON {schema}.pauses'),
             ('{schema}.replicas', 'INSERT', 'SELECT, UPDATE, DELETE ON {schema}.replays, {schema}.replay_rows'),
             ('{schema}.discarded', 'INSERT', 'SELECT, INSERT, DELETE ON {schema}.pauses, {schema}.replays, {schema}.replay_rows'),
-            ('{schema}.discarded', 'INSERT', 'USAGE ON SEQUENCE {schema}.replay_numbers')
+            ('{schema}.discarded', 'INSERT', 'USAGE ON SEQUENCE {schema}.replay_numbers'),
+            ('{schema}.discarded', 'INSERT', 'DELETE ON {schema}.discarded')
         ) duty (object, privilege, needs)
         JOIN pg_class c ON c.oid = duty.object::regclass
         JOIN aclexplode(c.relacl) acl ON acl.privilege_type = duty.privilege AND acl.grantee <> c.relowner

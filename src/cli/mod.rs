@@ -8,6 +8,7 @@ mod init;
 mod migrate;
 mod output;
 mod pause;
+mod remove;
 mod replay;
 mod run;
 mod show;
@@ -62,6 +63,10 @@ enum Command {
     Pause(pause::PauseArguments),
     /// Lift every pause, or that of one exchange
     Resume(pause::Arguments),
+    /// Delete unpublished rows, so that they are never sent
+    Cancel(remove::Arguments),
+    /// Delete rows in any state, with every trace of them in the relay's tables
+    Erase(remove::Arguments),
     /// Send published rows again
     Replay(replay::Arguments),
     /// Write a settings file for an outbox table that already exists
@@ -122,6 +127,8 @@ async fn execute(cli: Cli, backlog: &mut Option<logs::Backlog>) -> Result<ExitCo
         Command::Failed(command) => failed::execute(load(Needs::Database)?, command).await?,
         Command::Pause(arguments) => pause::pause(load(Needs::Database)?, arguments).await?,
         Command::Resume(arguments) => pause::resume(load(Needs::Database)?, arguments).await?,
+        Command::Cancel(arguments) => remove::cancel(load(Needs::Database)?, arguments).await?,
+        Command::Erase(arguments) => remove::erase(load(Needs::Database)?, arguments).await?,
         Command::Replay(arguments) => replay::execute(load(Needs::Database)?, arguments).await?,
         Command::Init(arguments) => init::execute(&*load(Needs::Database)?, arguments).await?,
         Command::Healthcheck(arguments) => healthcheck::execute(&*load(Needs::Nothing)?, arguments).await?,

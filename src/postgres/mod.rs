@@ -21,6 +21,7 @@ pub use self::{
         find::{FoundRow, RECENT_ROWS, Search},
         grants::Grantee,
         migrate::{SchemaError, installed_version, migrate, migration_script},
+        remove::Chosen,
         replay::ReplayReport,
         survey::{FailureGroup, ShutReport, Survey},
     },

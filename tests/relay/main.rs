@@ -10,6 +10,7 @@ mod delivery;
 mod deployment;
 mod destinations;
 mod duplicates;
+mod erase;
 mod examples;
 mod exchanges;
 mod failover;

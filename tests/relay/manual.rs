@@ -26,7 +26,7 @@ fn no_snippet_lacks_a_test() {
         "deploying.md sh sh",
         "existing-tables.md sh toml",
         "producing.md sql python python python python js java",
-        "runbook.md sh sh sh sh sh sh",
+        "runbook.md sh sh sh sh sh sh sh",
     ];
     assert_eq!(found, tested);
 }

@@ -24,6 +24,8 @@ pub struct RowFilter {
     pub ids: Option<Vec<RowId>>,
     pub from_id: Option<RowId>,
     pub to_id: Option<RowId>,
+    /// Like `to_id`, but a row with no position passes.
+    pub not_after_id: Option<RowId>,
     pub key: Option<String>,
     pub key_prefix: Option<String>,
     pub message_id: Option<String>,
@@ -50,6 +52,7 @@ impl RowFilter {
             self.ids.clone().map(|ids| format!("{position} = ANY({}::int8[])", Literal::array(ids).0)),
             self.from_id.map(|id| format!("{position} >= {id}")),
             self.to_id.map(|id| format!("{position} <= {id}")),
+            self.not_after_id.map(|id| format!("{position} > {id} IS NOT TRUE")),
             self.is_published.map(|is_published| match is_published {
                 true => format!("({}) IS NOT TRUE", sql.hole("pending")),
                 false => format!("({})", sql.hole("pending")),

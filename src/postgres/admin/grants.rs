@@ -17,7 +17,7 @@ const OF_A_RELAY: [Privileges; 7] = [
 ];
 const OF_AN_OPERATOR: [Privileges; 7] = [
     ("control", &["UPDATE"]),
-    ("discarded", &["SELECT", "INSERT"]),
+    ("discarded", &["SELECT", "INSERT", "DELETE"]),
     ("unpublished", &["SELECT"]),
     ("pauses", &["INSERT", "DELETE"]),
     ("replays", &["INSERT"]),
@@ -92,7 +92,7 @@ impl Grantee {
         let deletes = shape.table.mark.is_none() || settings.retention.is_some();
         let (privileges, on_sequence) = match self.duty {
             Duty::Producer => ("INSERT", "USAGE"),
-            _ if deletes => ("SELECT, UPDATE, DELETE", "SELECT"),
+            _ if deletes || self.duty == Duty::Operator => ("SELECT, UPDATE, DELETE", "SELECT"),
             _ => ("SELECT, UPDATE", "SELECT"),
         };
         let sequence = shape.position().and_then(|column| column.sequence.as_deref());

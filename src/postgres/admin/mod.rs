@@ -8,6 +8,7 @@ pub mod find;
 pub mod grants;
 pub mod migrate;
 mod pause;
+pub mod remove;
 pub mod replay;
 pub mod survey;
 mod upkeep;

@@ -1,0 +1,95 @@
+//! `cancel` and `erase`.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use serde_json::json;
+
+use super::{
+    choice::Rows,
+    output::{self, Format, print},
+};
+use crate::{
+    config::Settings,
+    postgres::{Chosen, RowFilter, Store},
+};
+
+const BATCH_ROWS: usize = 2000;
+/// A row that is updated meanwhile must be looked for again.
+const SEARCHES: usize = 10;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Say how many rows would go, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask first
+    #[arg(long, short)]
+    yes: bool,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    rows: Rows,
+}
+
+pub async fn cancel(settings: Arc<Settings>, Arguments { dry_run, yes, format, rows }: Arguments) -> Result<()> {
+    let (mut store, filter) = (Store::open(settings).await?, RowFilter { is_published: Some(false), ..rows.filter() });
+    let chosen = output::searching(store.choose(&filter)).await?;
+    let mut count = chosen.unpublished;
+    if !dry_run && count > 0 {
+        if !yes {
+            output::confirm(&format!("Delete {}, never to be sent?", output::rows(count)))?;
+        }
+        count = remove(&mut store, filter, chosen).await?;
+    }
+    output::report_change(format, dry_run, "cancelled", count)
+}
+
+pub async fn erase(settings: Arc<Settings>, Arguments { dry_run, yes, format, rows }: Arguments) -> Result<()> {
+    let (mut store, filter) = (Store::open(settings).await?, rows.filter());
+    let chosen = output::searching(store.choose(&filter)).await?;
+    let (mut count, unpublished) = (chosen.places.len() as u64, chosen.unpublished);
+    let mut copies = store.choose_copies(&filter).await?;
+    let summary = |count, copies: &[i64]| {
+        format!("{} ({unpublished} unpublished) and {} discarded", output::rows(count), copies.len())
+    };
+    if !dry_run && count as usize + copies.len() > 0 {
+        if !yes {
+            output::confirm(&format!("Erase {}, for good?", summary(count, &copies)))?;
+        }
+        count = remove(&mut store, filter.clone(), chosen).await?;
+        // One may have been discarded meanwhile.
+        copies = store.choose_copies(&filter).await?;
+        for batch in copies.chunks(BATCH_ROWS) {
+            store.remove_copies(batch).await?;
+        }
+    }
+    match (format.json, dry_run) {
+        (true, _) => output::print_json(
+            &json!({ "erased": count, "unpublished": unpublished, "discarded": copies.len(), "dry_run": dry_run }),
+        ),
+        (false, true) => print(format!("{} would be erased; nothing was changed", summary(count, &copies))),
+        (false, false) => print(format!("Erased {}", summary(count, &copies))),
+    }
+}
+
+async fn remove(store: &mut Store, filter: RowFilter, mut chosen: Chosen) -> Result<u64> {
+    // Rows that came after the question are not part of the answer.
+    let filter = RowFilter { not_after_id: chosen.last_id, ..filter };
+    let (progress, mut removed) = (output::progress(chosen.places.len() as u64), 0);
+    for _ in 0..SEARCHES {
+        let expected = removed + chosen.places.len() as u64;
+        for batch in chosen.places.chunks(BATCH_ROWS) {
+            let deleted = store.remove(&filter, batch).await;
+            removed +=
+                deleted.with_context(|| format!("stopped with {} deleted; run it again", output::rows(removed)))?;
+            progress.set_position(removed);
+        }
+        if removed >= expected {
+            progress.finish_and_clear();
+            return store.announce_change().await.map(|()| removed);
+        }
+        chosen = store.choose(&filter).await?;
+    }
+    bail!("{} deleted, and the rest keep being updated or a trigger keeps them; run it again", output::rows(removed))
+}
