@@ -30,9 +30,10 @@ pub enum ReplayStep {
     Write { replay: ReplayNumber, server: Server, sent: Vec<RowId>, failure: Option<(RowId, Failure)> },
 }
 
-/// What a read found. A write is answered with an empty one.
+/// What a read found. A write is answered with only its server.
 #[derive(Default)]
 pub struct Owed {
+    pub server: Server,
     /// In id order.
     pub rows: Vec<Box<Row>>,
     /// The last id that was looked at, or `None` at the end of the list.
@@ -167,7 +168,7 @@ impl Replays {
 
     pub fn stepped(&mut self, now: Micros, server: Server, answer: Option<Owed>) {
         self.is_asking = false;
-        let Some(owed) = answer.filter(|owed| owed.rows.iter().all(|row| row.ticket.server == server)) else {
+        let Some(owed) = answer.filter(|owed| owed.server == server) else {
             self.failures += 1;
             return self.resume_at = now + RECONNECT.after(self.failures, &mut self.random);
         };
@@ -215,9 +216,9 @@ impl Replays {
                     self.flights.add(now, row, bytes, 0, manner.may_be_silent, false);
                     continue;
                 }
-                Offer::Later | Offer::Full => {
+                Offer::Later | Offer::Full | Offer::OverCap => {
                     deferred.push(lane);
-                    if matches!(offer, Offer::Full) { break } else { continue }
+                    if matches!(offer, Offer::Later) { continue } else { break }
                 }
                 Offer::Refused(failure) => self.hold(lane, Some((id, failure))),
                 Offer::NotBefore(_) => self.hold(lane, None),

@@ -36,6 +36,8 @@ pub enum Offer {
     NotBefore(Micros),
     /// No row for now.
     Full,
+    /// The others that share the sink have taken the room.
+    OverCap,
 }
 
 /// The sink as the live rows or the replays see it, beside the publishes of the other. The caps are on both together.
@@ -64,7 +66,7 @@ impl<S: Sink> Sink for Shared<'_, S> {
     fn offer(&mut self, now: Micros, row: &mut Row, manner: Manner) -> Offer {
         let bytes = self.bytes + row.bytes();
         if self.rows == 0 || (self.bytes > 0 && bytes > self.max_bytes) {
-            return Offer::Full;
+            return Offer::OverCap;
         }
         // The sink knows a publish by its row's id.
         if self.others.contains(row.ticket.id) {

@@ -210,6 +210,9 @@ async fn the_documented_grants_are_enough_for_each_role() {
         "replay --all --wait",
         "pause",
         "resume",
+        "cancel --key x --yes",
+        "show 3",
+        "erase 3 --yes",
     ] {
         world.run(command).await.succeeded();
     }

@@ -181,7 +181,7 @@ impl Table {
             ReplayStep::Write { server, .. } if server != self.server => return None,
             ReplayStep::Write { replay, sent, .. } => {
                 sent.into_iter().for_each(|id| _ = self.replay_rows.remove(&(replay, id)));
-                return Some(Owed::default());
+                return Some(Owed { server: self.server, ..Owed::default() });
             }
         };
         let has_ended = !self.replay_rows.keys().any(|owed| owed.0 == replay);
@@ -192,7 +192,7 @@ impl Table {
             _ => unreachable!("a published row is due"),
         };
         let rows: Vec<_> = owed.map(row).collect();
-        Some(Owed { through: rows.last().map(|row| row.ticket.id), rows, has_ended })
+        Some(Owed { server: self.server, through: rows.last().map(|row| row.ticket.id), rows, has_ended })
     }
 
     fn page(&self, now: Micros, choice: &Choice, slots: Slots, max_bytes: usize) -> Page {

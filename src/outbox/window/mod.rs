@@ -219,6 +219,10 @@ impl Window {
                     self.cut(lane, Until::Time(at));
                     self.lanes.give_back(lane);
                 }
+                Offer::OverCap => {
+                    self.is_full = true;
+                    return self.lanes.put_first(lane);
+                }
                 Offer::Full => return self.lanes.put_first(lane),
             }
         }

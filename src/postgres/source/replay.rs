@@ -20,7 +20,9 @@ impl Store {
             }
             ReplayStep::Write { replay, server, sent, failure } => {
                 let failure = failure.as_ref().map(|(id, failure)| (*id, clipped(&failure.error, 1024)));
-                self.strike_off(*replay, *server, sent, true, failure).await.map(|()| Owed::default())
+                self.strike_off(*replay, *server, sent, true, failure)
+                    .await
+                    .map(|()| Owed { server: *server, ..Owed::default() })
             }
         }
     }
@@ -33,7 +35,7 @@ impl Store {
             (fields.take()?, fields.take()?, fields.take()?);
         let (mut ids, stamps): (Vec<RowId>, Vec<i64>) = (fields.take()?, fields.take()?);
         if ids.is_empty() {
-            return Ok(Owed { has_ended, ..Owed::default() });
+            return Ok(Owed { server, has_ended, ..Owed::default() });
         }
         let page = self.stamped_page(&ids, &stamps, max_bytes).await?;
         ensure!(page.server == server, "the address leads to another server");
@@ -55,7 +57,7 @@ impl Store {
         if !ids.is_empty() {
             self.strike_off(replay, server, &ids, false, None).await?;
         }
-        Ok(Owed { rows, through: Some(through), has_ended })
+        Ok(Owed { server, rows, through: Some(through), has_ended })
     }
 
     /// Rows that were not sent are gone from the table.
