@@ -64,6 +64,8 @@ pub enum Event {
     /// A row that the sink put off may go now.
     SinkHasRoom,
     Inserted,
+    /// A producer has left a note about a row.
+    Noted,
     /// A command has changed rows.
     Changed,
     WakeupsWork(bool),
@@ -182,6 +184,7 @@ impl Outbox {
             }
             Event::SinkHasRoom => self.window.sink_has_room(),
             Event::Inserted => self.reader.wake(),
+            Event::Noted => self.reader.expect_changes(),
             Event::Changed => {
                 self.reader.expect_changes();
                 self.window.probe_soon(now);

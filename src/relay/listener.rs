@@ -46,6 +46,13 @@ impl Listener {
         self.slots.wait_for(|&slots| slots != 0).await.ok()?;
         let report = |notice| match notice {
             Notice::Inserted => self.inserted.notify_one(),
+            Notice::Noted => {
+                self.inserted.notify_one();
+                // A stream of these must leave room for the other events.
+                if self.events.capacity() > 1 {
+                    let _ = self.events.try_send(Event::Noted);
+                }
+            }
             Notice::Changed => drop(self.events.try_send(Event::Changed)),
             Notice::State(wakeups) => {
                 *failures = 0;

@@ -24,6 +24,7 @@ mod order;
 mod pause;
 mod positions;
 mod presets;
+mod reminders;
 mod replay;
 mod replicas;
 mod settings;

@@ -25,7 +25,7 @@ fn no_snippet_lacks_a_test() {
         "consuming.md sql",
         "deploying.md sh sh",
         "existing-tables.md sh toml",
-        "producing.md sql python python python python js java",
+        "producing.md sql sql python python python python js java",
         "runbook.md sh sh sh sh sh sh sh",
     ];
     assert_eq!(found, tested);
@@ -37,6 +37,8 @@ async fn the_producers_row_reaches_the_declared_queue_and_the_consumer_invoices_
     world.sql("CREATE TABLE orders (id int, state text); CREATE TABLE invoices (order_id int)").await;
     world.sql("CREATE TABLE handled_messages (message_id text PRIMARY KEY)").await;
     world.sql(&snippets("producing", "sql")[0]).await;
+    world.sql(&snippets("producing", "sql")[1]).await;
+    assert_eq!(world.unpublished().await, 1);
     world.configure(&snippets("configuration", "toml")[0]).relay_all().await.succeeded();
     let [message] = world.drain("invoices").await.try_into().unwrap();
     assert_eq!(message.data, br#"{"order_id": 991}"#);

@@ -39,6 +39,9 @@ async fn assert_every_row_is_as_it_was(world: &mut World, [relay, operator]: [St
     let running = world.set("DATABASE_URL", relay).relay();
     running.metric_becomes("outbox_published_total", 2.0).await;
     world.set("DATABASE_URL", operator);
+    for command in ["pause", "resume", "replay --key nobody", "erase --key nobody"] {
+        world.run(command).await.succeeded();
+    }
     world.command(&["failed", "retry", "--key", "r"]).await.succeeded();
     world.command(&["failed", "discard", "--key", "d", "--yes"]).await.succeeded();
     world.sql(&format!("UPDATE {table} SET {due} = now() WHERE {due} IS NOT NULL")).await;
@@ -66,7 +69,7 @@ async fn the_built_in_table_is_upgraded_beside_a_writer() {
     assert_eq!(world.states().await, states);
     world
         .sql(&format!(
-            "BEGIN; SET LOCAL ROLE {}_my_service; {}; SET CONSTRAINTS ALL IMMEDIATE; ROLLBACK",
+            "BEGIN; SET LOCAL ROLE {}_my_service; {}; SELECT outbox.cancel(''); SET CONSTRAINTS ALL IMMEDIATE; ROLLBACK",
             world.name,
             World::insertion("ok", "", 0)
         ))

@@ -85,7 +85,11 @@ impl Grantee {
             Duty::Relay => "SELECT, UPDATE (published_at), DELETE",
             Duty::Operator => "SELECT, UPDATE (published_at, exchange, routing_key), DELETE",
         };
-        vec![format!("{privileges} ON {schema}.messages")]
+        let functions = format!("EXECUTE ON FUNCTION {schema}.cancel, {schema}.reschedule");
+        [format!("{privileges} ON {schema}.messages")]
+            .into_iter()
+            .chain((self.duty != Duty::Relay).then_some(functions))
+            .collect()
     }
 
     fn on_adopted(&self, settings: &Settings, shape: &Shape) -> Vec<String> {

@@ -49,6 +49,8 @@ impl Wakeups {
 pub enum Notice {
     State(Wakeups),
     Inserted,
+    /// A producer has cancelled or rescheduled a row.
+    Noted,
     /// A command has changed rows.
     Changed,
 }
@@ -76,7 +78,11 @@ pub async fn listen(
             tokio::select! {
                 received = listener.try_recv() => {
                     let notification = received.map_err(describe)?.context("the connection was closed")?;
-                    report(if notification.payload().is_empty() { Notice::Inserted } else { Notice::Changed });
+                    report(match notification.payload() {
+                        "" => Notice::Inserted,
+                        "noted" => Notice::Noted,
+                        _ => Notice::Changed,
+                    });
                 }
                 () = hush.notified() => {
                     let sql = AssertSqlSafe(format!("SELECT \"{}\".hush()", settings.database.schema));

@@ -6,7 +6,7 @@ SELECT t.*, _failure.*, {key} AS _key, {available_at} AS _available_at, {created
        CASE WHEN _discarded THEN 'discarded'
             ELSE {schema}.row_state(_attempts IS NOT NULL, _next_attempt_at, {available_at}) END AS _state
 FROM (
-    SELECT t.*, {position}::int8 AS _id, t.xmin AS _version, {defect} AS _defect
+    SELECT t.*, {position}::int8 AS _id, t.xmin AS _version, t.xmax AS _toucher, {defect} AS _defect
     FROM {table} t
     WHERE ({pending}) AND {condition}
     ORDER BY {order}

@@ -43,10 +43,15 @@ impl<'a> Sql<'a> {
         let schema = format!("\"{}\"", settings.database.schema);
         let is_its_record =
             format!("{schema}.is_same_row(f.identity, f.stamp, {}, {})", shape.identity(), shape.stamp());
+        let is_withdrawn = format!(
+            "CASE WHEN _toucher = '0' THEN false
+                  ELSE {schema}.is_withdrawn(_id, _version, _toucher, (SELECT {schema}.withdrawals_are_open())) END"
+        );
         holes.extend([
             ("files", format!("hashtextextended(concat_ws(' ', {}), 0)", files.join(", "))),
             ("key_hash", format!("hashtextextended({}, 0)", holes["ordering_key"])),
             ("server", SERVER.into()),
+            ("is_withdrawn", if table.is_adopted || shape.is_of_published { "false".into() } else { is_withdrawn }),
             ("drawn", shape.drawn.clone()),
             ("stamp", shape.stamp()),
             ("identity", shape.identity()),

@@ -59,7 +59,7 @@ impl Store {
         let build = |sql: &Sql<'_>| {
             sql.render(
                 "SELECT {server}, _id, _version FROM ({candidates}) t
-                 WHERE _state NOT IN ('dead', 'discarded') AND _due_at > clock_timestamp() IS NOT TRUE",
+                 WHERE _state NOT IN ('dead', 'discarded') AND _due_at > clock_timestamp() IS NOT TRUE AND NOT {is_withdrawn}",
                 &[("candidates", &sql.candidates("{position} = ANY($1::int8[])"))],
             )
         };

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use sqlx::postgres::PgRow;
 
 use crate::{
-    message::{Message, Row, RowId, Server, Ticket},
+    message::{MILLISECOND, Message, Micros, Row, RowId, Ticket},
     outbox::{BEFORE_ALL, Choice, Found, Page, Snapshot, Standing, share::Slots},
     postgres::{
         Store,
@@ -17,6 +17,8 @@ use crate::{
 };
 
 const SLOWEST_BYTES_A_SECOND: usize = 500_000;
+/// Nothing tells of a transaction that has cancelled a row and then rolls back.
+const WITHDRAWAL_RECHECK: Micros = 200 * MILLISECOND;
 const LARGE_PAGE_BYTES: usize = 1 << 20;
 
 /// A statement's name and text, and its arguments from `$2` on.
@@ -46,7 +48,7 @@ impl Store {
         let heading = rows.next().context("the page has no heading")?;
         let mut page = heading_of(&heading).inspect_err(|_| self.session.disconnect())?;
         for row in rows {
-            let (mut found, missing_bytes) = self.found(&row, page.server)?;
+            let (mut found, missing_bytes) = self.found(&row, &page)?;
             if let (Standing::Due(due), Some(bytes)) = (&mut found.standing, missing_bytes) {
                 due.message.body = self.large_body(due.ticket, bytes).await?;
                 // It was changed meanwhile, and is to be read again.
@@ -84,10 +86,10 @@ impl Store {
     }
 
     /// Also returns the size of a body that is still to be read.
-    fn found(&self, row: &PgRow, server: Server) -> Result<(Found, Option<usize>)> {
+    fn found(&self, row: &PgRow, page: &Page) -> Result<(Found, Option<usize>)> {
         let mut fields = Fields::of(row);
         let (id, key) = (fields.take()?, fields.take()?);
-        let ticket = Ticket { server, id, version: fields.take_version()?.unwrap_or_default() };
+        let ticket = Ticket { server: page.server, id, version: fields.take_version()?.unwrap_or_default() };
         let (standing, due_at, attempts): (&str, _, Option<i32>) =
             (fields.take()?, fields.take_micros()?, fields.take()?);
         let (until, has_failed, attempts) =
@@ -99,6 +101,7 @@ impl Store {
             "dead" => Standing::Dead,
             "retrying" => Standing::Retrying(until),
             "passed" => Standing::DueWithoutBody,
+            "withdrawn" => Standing::Scheduled(page.database_time + WITHDRAWAL_RECHECK),
             "due" => {
                 let mut row = Box::new(Row { ticket, key, attempts, has_failed, ..Row::default() });
                 missing_bytes = self.fill(&mut row, &mut fields)?;

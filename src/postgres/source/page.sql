@@ -28,6 +28,7 @@ FROM (
                 WHEN _delivered THEN 'unmarked'
                 WHEN _dead OR _due_at > clock_timestamp() THEN _state
                 WHEN _key = ($2::int8[])[width_bucket(_key, $2::int8[])] THEN 'passed'
+                WHEN {is_withdrawn} THEN 'withdrawn'
                 ELSE 'due'
            END AS _standing
     FROM {source}
