@@ -18,5 +18,5 @@ pub use self::{
     encode::{DEFAULT_FRAME_MAX, encode},
     link::Link,
     publisher::{Notice, Publisher},
-    topology::exchange_exists,
+    topology::{Inspection, exchange_exists, inspect},
 };

@@ -1,4 +1,6 @@
-//! Declares what `[topology]` asks for, and looks up exchanges for `doctor`.
+//! Declares what `[topology]` asks for, and looks at it for `doctor`.
+
+use std::fmt;
 
 use anyhow::{Result, anyhow, bail};
 use lapin::{
@@ -22,21 +24,72 @@ enum Declaration<'a> {
 
 /// Returns the broker's refusals.
 pub async fn declare(connection: &Connection, topology: &Topology) -> Result<Vec<String>> {
-    let declarations: Vec<_> = (topology.exchanges.iter().map(Declaration::Exchange))
-        .chain(topology.queues.iter().map(Declaration::Queue))
-        .chain(topology.bindings.iter().map(Declaration::Binding))
-        .collect();
     let mut refusals = Vec::new();
-    for declaration in declarations {
+    for declaration in Declaration::all(topology) {
         // A refusal closes the channel.
         if let Err(refusal) = declaration.make(&connection.channel().await?).await {
-            refusals.push(refusal.to_string());
+            refusals.push(format!("{declaration}: {refusal}"));
         }
     }
     Ok(refusals)
 }
 
-impl Declaration<'_> {
+pub enum Inspection {
+    Sound,
+    Missing,
+    Refused(String),
+}
+
+/// Creates nothing. Declaring what exists changes nothing, and shows whether the two agree.
+pub async fn inspect(connection: &Connection, topology: &Topology) -> Result<Vec<(String, Inspection)>> {
+    let mut inspections = Vec::new();
+    for declaration in Declaration::all(topology) {
+        let inspection = match declaration {
+            Declaration::Exchange(exchange) if !exchange_exists(connection, &exchange.name).await.unwrap_or(true) => {
+                Inspection::Missing
+            }
+            Declaration::Queue(queue) if !queue_exists(connection, &queue.name).await.unwrap_or(true) => {
+                Inspection::Missing
+            }
+            Declaration::Binding(Binding { exchange, queue, .. }) => {
+                let has_exchange = topology.exchanges.iter().any(|own| own.name == *exchange)
+                    || exchange_exists(connection, exchange).await.unwrap_or(true);
+                let has_queue = topology.queues.iter().any(|own| own.name == *queue)
+                    || queue_exists(connection, queue).await.unwrap_or(true);
+                match (has_exchange, has_queue) {
+                    (true, true) => continue,
+                    (false, _) => Inspection::Refused("there is no such exchange".into()),
+                    (_, false) => Inspection::Refused("there is no such queue".into()),
+                }
+            }
+            _ => match declaration.make(&connection.channel().await?).await {
+                Ok(()) => Inspection::Sound,
+                Err(refusal) => Inspection::Refused(refusal.to_string()),
+            },
+        };
+        inspections.push((declaration.to_string(), inspection));
+    }
+    Ok(inspections)
+}
+
+impl fmt::Display for Declaration<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exchange(exchange) => write!(formatter, "the exchange {:?}", exchange.name),
+            Self::Queue(queue) => write!(formatter, "the queue {:?}", queue.name),
+            Self::Binding(binding) => write!(formatter, "the binding of {:?} to {:?}", binding.queue, binding.exchange),
+        }
+    }
+}
+
+impl<'a> Declaration<'a> {
+    fn all(topology: &'a Topology) -> Vec<Self> {
+        (topology.exchanges.iter().map(Self::Exchange))
+            .chain(topology.queues.iter().map(Self::Queue))
+            .chain(topology.bindings.iter().map(Self::Binding))
+            .collect()
+    }
+
     async fn make(&self, channel: &Channel) -> Result<()> {
         let made = match self {
             Self::Exchange(exchange) => {
@@ -78,7 +131,15 @@ pub async fn exchange_exists(connection: &Connection, name: &str) -> Result<bool
     }
     let options = ExchangeDeclareOptions { passive: true, ..Default::default() };
     let channel = connection.channel().await?;
-    let declared = channel.exchange_declare(name, ExchangeKind::Direct, options, FieldTable::default()).await;
+    is_found(channel.exchange_declare(name, ExchangeKind::Direct, options, FieldTable::default()).await)
+}
+
+async fn queue_exists(connection: &Connection, name: &str) -> Result<bool> {
+    let (name, options) = (ShortString::try_new(name)?, QueueDeclareOptions { passive: true, ..Default::default() });
+    is_found(connection.channel().await?.queue_declare(name, options, FieldTable::default()).await.map(drop))
+}
+
+fn is_found(declared: lapin::Result<()>) -> Result<bool> {
     match declared.map_err(|error| describe(&error)) {
         Ok(()) => Ok(true),
         Err(error) if error.contains("NOT_FOUND") => Ok(false),

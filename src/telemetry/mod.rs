@@ -92,6 +92,8 @@ pub struct Board {
     pub errors: BTreeMap<Job, String>,
     pub broker_address: Option<String>,
     pub blocked_reason: Option<String>,
+    /// The declarations from `[topology]` that the broker refused.
+    pub refused: Vec<String>,
     pub wakeups: Option<&'static str>,
     pub replicas: Vec<ReplicaReport>,
     /// Only a replica that has partitions counts the rows.
@@ -129,6 +131,7 @@ impl Telemetry {
             errors: [Job::Broker, Job::Database].map(|job| (job, "connecting".to_owned())).into(),
             broker_address: None,
             blocked_reason: None,
+            refused: Vec::new(),
             wakeups: None,
             replicas: Vec::new(),
             survey: None,

@@ -142,6 +142,24 @@ async fn doctor_names_each_fault_with_its_cure_and_publishes_nothing() {
 }
 
 #[tokio::test]
+async fn doctor_finds_topology_that_the_broker_refuses_and_declares_nothing() {
+    let mut world = World::new().await;
+    world.configure(
+        "[topology]\nexchanges = [{ name = 'events' }]\nbindings = [{ exchange = 'evnets', queue = 'inbox' }]\n\
+         queues = [{ name = 'inbox', type = 'classic' }, { name = 'new', arguments = { x-max-length = 'ten' } }]",
+    );
+    let report = world.run("doctor").await.failed_with(1, "Faults found: 2").stdout;
+    for words in
+        ["inequivalent arg", r#"to "evnets" is refused: there is no such exchange"#, r#""new" does not exist yet"#]
+    {
+        assert!(report.contains(words), "{report}");
+    }
+    let _relay = world.relay().active().await;
+    let refusal = r#"the queue "new": PRECONDITION_FAILED"#;
+    eventually("the relay's own refusal shows", async || world.run("doctor").await.stdout.contains(refusal)).await;
+}
+
+#[tokio::test]
 async fn doctor_prints_the_grants_that_a_role_lacks() {
     let mut world = World::new().await;
     world.sql(&format!("CREATE ROLE {} LOGIN", world.name)).await;

@@ -1,5 +1,6 @@
 //! Looks and publishes nothing.
 
+mod broker;
 mod messages;
 
 use std::{
@@ -11,15 +12,13 @@ use std::{
 use anyhow::Result;
 use serde::Serialize;
 use serde_json::json;
-use tokio::time::timeout;
 
 use super::{
     output::{self, Format, print, printable},
     replay::problem_of,
 };
 use crate::{
-    amqp::{Connection, exchange_exists},
-    config::{BrokerNode, Settings, SettingsError},
+    config::{Settings, SettingsError},
     message::Reason,
     outbox::share::Replica,
     postgres::{
@@ -80,7 +79,7 @@ pub async fn execute(settings: Result<Arc<Settings>, SettingsError>, arguments: 
         Ok(settings) => {
             findings.ok("settings", "valid");
             let exchanges = check_database(&mut findings, settings, definitions.as_deref()).await.unwrap_or_default();
-            check_broker(&mut findings, settings, &exchanges).await;
+            broker::check_broker(&mut findings, settings, &exchanges).await;
         }
         Err(SettingsError(problems)) => {
             problems
@@ -272,6 +271,10 @@ fn check_replicas(findings: &mut Findings, survey: &Survey) {
     let is_publishing = |replica: &&Replica| replica.slots != 0 && replica.ready && replica.report.problem.is_none();
     let active = survey.replicas.iter().filter(is_publishing).count();
     for Replica { name, slots, report, .. } in &survey.replicas {
+        for refusal in &report.refused {
+            let cure = "correct [topology], the broker or the account's permissions, and restart that relay";
+            findings.add(Level::Fault, "topology", format!("the broker refused {name}: {refusal}"), cure);
+        }
         if let Some(problem) = &report.problem {
             let level = if *slots != 0 || active == 0 { Level::Fault } else { Level::Warning };
             findings.add(level, "replicas", format!("{name}: {problem}"), "mend that; the relay goes on by itself");
@@ -326,72 +329,5 @@ async fn check_rows(findings: &mut Findings, store: &mut Store) {
         );
         let cure = Reason::named(&group.reason).map_or("see `outbox-relay failed list`", Reason::cure);
         findings.add(Level::Fault, "rows", finding, format!("{cure}; then: {}", group.retry_command()));
-    }
-}
-
-async fn check_broker(findings: &mut Findings, settings: &Settings, exchanges: &[String]) {
-    let broker = &settings.broker;
-    let nodes = BrokerNode::all(&broker.endpoint).unwrap_or_default();
-    let mut connections = Vec::new();
-    for (turn, node) in nodes.iter().enumerate() {
-        let opened = Connection::open(broker, "doctor", turn).await;
-        if let Some(connection) =
-            findings.passed("broker", opened, "check broker.url, and that the node is up and has this user and vhost")
-        {
-            findings.ok(
-                "broker",
-                format!("{}, {} TLS", connection.address, if node.uses_tls { "with" } else { "without" }),
-            );
-            connections.push(connection);
-        }
-    }
-    if let Some(connection) = connections.first_mut() {
-        let checks = async {
-            check_exchanges(findings, settings, connection, exchanges).await;
-            connection.alarm().await
-        };
-        match timeout(broker.timeout, checks).await {
-            Ok(Ok(None)) => findings.ok("alarms", "the broker is not blocking publishers"),
-            Ok(Ok(Some(reason))) => {
-                let finding = format!("the broker is blocking publishers: {reason}");
-                findings.add(
-                    Level::Fault,
-                    "alarms",
-                    finding,
-                    "free memory or disk on the broker; the relay then goes on by itself",
-                );
-            }
-            Ok(Err(error)) => drop(findings.passed::<()>("alarms", Err(error), "check the broker's log")),
-            Err(_) => findings.add(Level::Fault, "broker", "it stopped answering", "check the broker's log"),
-        }
-    }
-    for connection in connections {
-        connection.close().await;
-    }
-}
-
-async fn check_exchanges(findings: &mut Findings, settings: &Settings, connection: &Connection, exchanges: &[String]) {
-    let before = findings.0.len();
-    let is_ours = |name: &&String| settings.broker.topology.exchanges.iter().any(|exchange| exchange.name == **name);
-    for name in exchanges.iter().filter(|name| !is_ours(name)) {
-        match exchange_exists(connection, name).await {
-            Ok(true) => {}
-            Ok(false) => {
-                let cure = "declare it, or correct the rows with `outbox-relay failed retry --set-exchange`";
-                findings.add(
-                    Level::Fault,
-                    "exchanges",
-                    format!("unpublished rows name {name:?}, which does not exist"),
-                    cure,
-                );
-            }
-            Err(error) => {
-                let finding = format!("cannot tell whether {name:?} exists: {error}");
-                findings.add(Level::Warning, "exchanges", finding, "look it up with an account that may configure it");
-            }
-        }
-    }
-    if findings.0.len() == before {
-        findings.ok("exchanges", "no unpublished row names a missing one");
     }
 }
