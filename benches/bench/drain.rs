@@ -53,6 +53,7 @@ pub enum Hindrance {
     FullQueue,
     SilentQueue,
     HotKey,
+    Replay,
 }
 
 /// What must stay open for a hindrance to last.
@@ -82,6 +83,7 @@ impl Hindrance {
             Self::FullQueue => "full queue, 100,000 wait",
             Self::SilentQueue => "silent queue, 100,000 wait",
             Self::HotKey => "one key, 300,000 behind",
+            Self::Replay => "a replay of 1M",
         }
     }
 
@@ -128,6 +130,7 @@ impl Hindrance {
                 world.sql(&rows(100_000, &format!("'{}'", world.name), "'waiting ' || n", "NULL")).await;
             }
             Self::HotKey => drop(world.sql(&rows(300_000, "'ok'", "'hot'", "NULL")).await),
+            Self::Replay => crate::commands::add_history(world, 1_000_000).await,
         }
         hold
     }

@@ -35,7 +35,9 @@ pub async fn report(name: &str, rate: usize, hindrance: Option<Hindrance>) {
         relay.polls_die_down().await;
     }
 
-    let count = (rate * 10).max(100);
+    let is_replay = hindrance == Some(Hindrance::Replay);
+    let _replay = is_replay.then(|| world.spawn(&["replay", "--to-id", "1000000"]));
+    let (started, count) = (Instant::now(), (rate * if is_replay { 30 } else { 10 }).max(100));
     let delay_of = |delivery: lapin::Result<lapin::message::Delivery>| {
         let inserted_at: f64 =
             String::from_utf8(delivery.unwrap().data).unwrap().strip_prefix('"')?.split(' ').next()?.parse().ok()?;
@@ -45,10 +47,14 @@ pub async fn report(name: &str, rate: usize, hindrance: Option<Hindrance>) {
         consumer.filter_map(move |delivery| std::future::ready(delay_of(delivery))).take(count).collect::<Vec<_>>(),
     );
     produce(&world, rate, count).await;
-    let mut delays = delays.await.unwrap().split_off(count / 10);
+    let mut delays = delays.await.unwrap().split_off(if is_replay { 0 } else { count / 10 });
     delays.sort_by(f64::total_cmp);
     let [median, tail] = [50, 99].map(|percent| delays[delays.len() * percent / 100]);
     println!("  {name:26}p50 {median:.1} ms  p99 {tail:.1} ms  {:.0} MB", relay.peak_megabytes());
+    if is_replay {
+        let rate = relay.metric("outbox_replayed_total").await / started.elapsed().as_secs_f64();
+        println!("  {:26}{rate:.0} rows/s", "the replay itself");
+    }
 }
 
 /// Above 1,000 rows a second each transaction has several rows.

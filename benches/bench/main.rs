@@ -1,5 +1,6 @@
 //! `scripts/dev bench [WORK...]`: each workload beside its yardstick, in the same run.
 
+mod commands;
 mod drain;
 mod latency;
 mod overhead;
@@ -12,7 +13,7 @@ mod yardsticks;
 use drain::{Hindrance, Work, against_ceiling, against_plain};
 use support::{World, variable};
 
-const WORKLOADS: [(&str, &str); 15] = [
+const WORKLOADS: [(&str, &str); 17] = [
     ("drain", "250,000 rows beside the ceiling and the textbook loop (the default)"),
     ("keys", "no keys, distinct keys, skewed keys; a classic queue and a stream"),
     ("bodies", "4 KiB, 64 KiB and 1 MiB bodies; ten headers"),
@@ -22,6 +23,8 @@ const WORKLOADS: [(&str, &str); 15] = [
     ("latency", "insert to consumer at 5, 500 and 10,000 rows a second"),
     ("hindered-latency", "the same at 500 rows a second, beside each hindrance"),
     ("large", "2.5 million pending and 10 million published rows, and the commands' times"),
+    ("commands", "show, pause, replay, cancel and erase, on 250,000 and on ten million rows"),
+    ("replay", "the latency of live rows during a replay of a million"),
     ("retention", "a drain while a million expired rows are deleted"),
     ("handover", "how soon a standby publishes after the owner stops, is killed or freezes"),
     ("behind", "how long a new row waits at a start and after a command, behind a million rows"),
@@ -98,6 +101,8 @@ async fn run(name: &str) {
             }
         }
         "large" => overhead::large_table().await,
+        "commands" => commands::report().await,
+        "replay" => latency::report(Hindrance::Replay.name(), 500, Some(Hindrance::Replay)).await,
         "retention" => overhead::retention().await,
         "handover" => overhead::handover().await,
         "behind" => overhead::behind_a_million().await,

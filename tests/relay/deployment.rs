@@ -24,7 +24,8 @@ async fn the_alerts_pass_their_unit_tests_and_each_has_a_runbook_entry() {
 
 /// The words that look like metrics, in the rules, the dashboard and the docs.
 fn named_metrics() -> BTreeSet<String> {
-    const NOT_METRICS: [&str; 7] = [
+    const NOT_METRICS: [&str; 8] = [
+        "outbox_",
         "outbox_relay",
         "outbox_operator",
         "outbox_messages",
