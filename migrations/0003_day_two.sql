@@ -143,28 +143,44 @@ RETURN EXISTS (
     SELECT FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1
         AND (classid::bigint << 32 | objid::bigint) = hashtextextended({channel}, 3));
 
+-- A row's xmax is a transaction's number or, if several have it locked, that of their group. Nothing says which.
+CREATE FUNCTION {schema}.is_open(toucher xid) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    recent bigint := pg_snapshot_xmax(pg_current_snapshot())::text::bigint;
+    candidates xid[] := ARRAY[toucher];
+    candidate xid;
+BEGIN
+    BEGIN
+        candidates := candidates || ARRAY(SELECT xid FROM pg_get_multixact_members(toucher));
+    EXCEPTION WHEN internal_error OR invalid_parameter_value OR data_corrupted THEN
+    END;
+    FOREACH candidate IN ARRAY candidates LOOP
+        BEGIN
+            IF pg_xact_status(greatest(recent + (candidate::text::bigint - recent)::bit(32)::integer, 3)::text::xid8) = 'in progress' THEN
+                RETURN true;
+            END IF;
+        EXCEPTION WHEN invalid_parameter_value THEN
+        END;
+    END LOOP;
+    RETURN false;
+END
+$$;
+
 -- Whether a row that some transaction has touched must not be sent yet: that transaction is open and may
 -- have cancelled it, or has ended since the caller's snapshot and did.
 CREATE FUNCTION {schema}.is_withdrawn(row_id bigint, version xid, toucher xid, withdrawals_are_open boolean)
 RETURNS boolean LANGUAGE plpgsql AS $$
-DECLARE
-    recent bigint := pg_snapshot_xmax(pg_current_snapshot())::text::bigint;
 BEGIN
-    IF withdrawals_are_open THEN
-        BEGIN
-            IF pg_xact_status(greatest(recent + (toucher::text::bigint - recent)::bit(32)::integer, 3)::text::xid8) = 'in progress' THEN
-                RETURN true;
-            END IF;
-        -- Where several transactions share a lock, the number is none of theirs.
-        EXCEPTION WHEN invalid_parameter_value THEN
-        END;
+    IF withdrawals_are_open AND {schema}.is_open(toucher) THEN
+        RETURN true;
     END IF;
     RETURN NOT EXISTS (SELECT FROM {schema}.messages WHERE id = row_id AND xmin = version);
 END
 $$;
 
 REVOKE EXECUTE ON FUNCTION {schema}.withdraw, {schema}.cancel, {schema}.reschedule FROM PUBLIC;
-GRANT EXECUTE ON FUNCTION {schema}.orders, {schema}.unless_owed, {schema}.withdrawals_are_open, {schema}.is_withdrawn TO PUBLIC;
+GRANT EXECUTE ON FUNCTION {schema}.orders, {schema}.unless_owed, {schema}.withdrawals_are_open, {schema}.is_open,
+    {schema}.is_withdrawn TO PUBLIC;
 
 -- Each role gets what its duty now needs. The duty shows in a privilege that it has already.
 DO $$

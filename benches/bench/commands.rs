@@ -35,7 +35,7 @@ pub async fn report() {
         ];
         let others = ["status", "pause", "resume", "show 7", "replay --all --dry-run", "cancel --key order-7 --yes"];
         time(&world, others.map(String::from).iter().chain(&searches)).await;
-        time(&world, &["erase --key order-8 --yes".into(), "erase --key-prefix order-24 --yes".into()]).await;
+        time(&world, &["erase --key order-8 --yes".into(), "erase --key-prefix order-12 --yes".into()]).await;
         time(&world, &[format!("replay --from-id {}", rows - 200_000), "replay stop 2".into()]).await;
         eventually("the relay has stopped", async || relay.metric("outbox_unconfirmed").await == 0.0).await;
         time_cancel(&world).await;

@@ -42,9 +42,12 @@ async fn cancel_and_reschedule_are_part_of_the_transaction_and_wake_the_relay() 
 
 #[tokio::test]
 async fn a_row_that_comes_due_while_its_cancel_is_uncommitted_waits_for_the_outcome() {
-    for (end, expected) in [("COMMIT", &[3, 2][..]), ("ROLLBACK", &[3, 1, 2])] {
+    let locking = "RESET ROLE; SELECT true FROM outbox.messages WHERE id = 1 FOR UPDATE;";
+    for (first, end, expected) in
+        [("", "COMMIT", &[3, 2][..]), ("", "ROLLBACK", &[3, 1, 2]), (locking, "COMMIT", &[3, 2])]
+    {
         let (world, mut producer) = with_reminder("0s").await;
-        assert!(answer(&mut producer, "BEGIN; SELECT outbox.cancel('r')").await);
+        assert!(answer(&mut producer, &format!("BEGIN; {first} SELECT outbox.cancel('r')")).await);
         world.insert("ok", "", 3).await;
         let relay = world.relay();
         relay.metric_reaches("outbox_published_total", 1.0).await;
