@@ -19,8 +19,6 @@ use crate::message::{DestinationId, Failure, Key, LaneId, Micros, Outcome, Reaso
 
 pub type ReplayNumber = i64;
 
-/// After so many rows of a route have failed in a row, the pass leaves the rest of it.
-const ROW_FAULTS: u32 = 16;
 /// How many times as long as a fruitless pass took the replay then rests.
 const REST: Micros = 4;
 
@@ -43,7 +41,8 @@ pub struct Owed {
 
 #[derive(Default)]
 struct Route {
-    faults: u32,
+    /// It has refused a row, so the pass leaves the rest of it.
+    is_shut: bool,
     has_confirmed: bool,
 }
 
@@ -157,7 +156,7 @@ impl Replays {
             pass.began_at = now;
         }
         (self.last_served, self.is_asking, self.is_outdated) = (replay, true, false);
-        let limit = (1 << pass.doublings.min(16)).min(self.policy.window_rows.div_ceil(2));
+        let limit = (1 << pass.doublings).min(self.policy.window_rows.div_ceil(2));
         Some(ReplayStep::Read {
             replay,
             after: pass.after.unwrap_or(BEFORE_ALL),
@@ -198,7 +197,7 @@ impl Replays {
                 continue;
             };
             let (id, route) = (head.row.ticket.id, Scope::Route.destination_of(&head.row.message));
-            let must_wait = job.pass.routes.get(&route).is_some_and(|route| route.faults >= ROW_FAULTS)
+            let must_wait = job.pass.routes.get(&route).is_some_and(|route| route.is_shut)
                 || orders.pause_of(&head.row.message.exchange).is_some();
             let manner = Manner { follows: false, may_be_silent: job.silent.contains(&route) };
             if self.flights.len() > 0 && self.flights.bytes() + head.bytes > self.policy.window_bytes {
@@ -324,10 +323,14 @@ impl Replays {
         let Some(round) = self.round.take() else { return };
         let Some(Job { pass, .. }) = self.jobs.get_mut(&round.replay) else { return };
         pass.after = Some(round.first_dropped.map_or(round.through, |first| first.saturating_sub(1)));
-        pass.doublings = pass.doublings.saturating_add(round.failure.is_none().into());
+        // Rows that all fail go one by one, which leaves the broker to the others.
+        pass.doublings = match round.failure {
+            None => (pass.doublings + 1).min(16),
+            Some(_) => pass.doublings.saturating_sub(round.sent.is_empty().into()),
+        };
         // Only routes that have failed need to be remembered for long.
         if pass.routes.len() >= self.policy.waiting_lanes / 2 {
-            pass.routes.retain(|_, route| route.faults > 0);
+            pass.routes.retain(|_, route| route.is_shut);
         }
         if pass.is_cut_short {
             self.end_pass(now, round.replay);
@@ -348,18 +351,16 @@ impl Job {
         let route = self.pass.routes.entry(id).or_default();
         match outcome {
             Outcome::Confirmed => {
-                route.faults = if route.faults < ROW_FAULTS { 0 } else { route.faults };
                 (route.has_confirmed, self.pass.has_confirmed) = (true, true);
                 self.silent.remove(&id);
             }
-            Outcome::RowFault(_) => route.faults += 1,
             Outcome::DestinationFault(_, failure) => {
-                route.faults = ROW_FAULTS;
+                route.is_shut = true;
                 // Its consumer is at work and only slower, so it is worth coming back soon.
                 self.pass.is_cut_short |= route.has_confirmed;
                 self.silent.extend((failure.reason == Reason::Timeout).then_some(id));
             }
-            Outcome::LinkFault => {}
+            Outcome::RowFault(_) | Outcome::LinkFault => {}
         }
     }
 }

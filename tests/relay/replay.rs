@@ -126,3 +126,12 @@ async fn a_replay_into_a_queue_with_a_limit_goes_at_its_consumers_pace() {
     assert_first_deliveries_in_order(&received, 3000, 50);
     replay_ends(&world).await;
 }
+
+#[tokio::test]
+async fn many_bad_rows_on_one_route_do_not_keep_the_good_ones_waiting() {
+    let world = with_history(60, 0).await;
+    world.sql("UPDATE outbox.messages SET headers = '{\"CC\": [\"ok\"]}' WHERE id > 40; UPDATE outbox.messages SET routing_key = 'x'").await;
+    world.run("replay --all").await.succeeded();
+    world.relay_all().await.failed_with(1, "NO_ROUTE");
+    assert_eq!(world.received().await.len(), 20);
+}
