@@ -38,6 +38,9 @@ CREATE TABLE {schema}.replay_rows (
     PRIMARY KEY (replay, id)
 ) WITH (vacuum_truncate = false);
 
+-- Where `failed retry` sent an adopted table's rows instead. Their failure records end with their marks.
+CREATE TABLE {schema}.corrections (id bigint PRIMARY KEY, stamp bigint NOT NULL, exchange text, routing_key text);
+
 -- Of these rows, those that retention may delete. It is volatile, so it sees a replay that was stored
 -- after its caller began.
 CREATE FUNCTION {schema}.unless_owed(ids bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
@@ -195,6 +198,8 @@ BEGIN
             ('{schema}.replicas', 'INSERT', 'SELECT, UPDATE, DELETE ON {schema}.replays, {schema}.replay_rows'),
             ('{schema}.discarded', 'INSERT', 'SELECT, INSERT, DELETE ON {schema}.pauses, {schema}.replays, {schema}.replay_rows'),
             ('{schema}.discarded', 'INSERT', 'USAGE ON SEQUENCE {schema}.replay_numbers'),
+            ('{schema}.replicas', 'INSERT', 'SELECT, DELETE ON {schema}.corrections'),
+            ('{schema}.discarded', 'INSERT', 'INSERT, UPDATE ON {schema}.corrections'),
             ('{schema}.discarded', 'INSERT', 'DELETE ON {schema}.discarded')
         ) duty (object, privilege, needs)
         JOIN pg_class c ON c.oid = duty.object::regclass

@@ -78,7 +78,7 @@ async fn explained(store: &mut Store, rows: Vec<FoundRow>) -> Result<Vec<Value>>
         let detail = details.iter().find(|detail| Some(detail.id) == row.id).filter(|_| row.discard.is_none());
         let (mut why, mut behind) = (row.discard.clone(), None);
         if let Some(detail) = detail {
-            adopt(&mut row, detail);
+            row.state.clone_from(&detail.state);
             why = circumstances.own_reason(&row, detail);
             if let Some((ahead, its_reason)) =
                 circumstances.row_ahead(store, &row).await?.filter(|_| row.state == "pending")
@@ -100,14 +100,6 @@ async fn explained(store: &mut Store, rows: Vec<FoundRow>) -> Result<Vec<Value>>
         reports.push(report);
     }
     Ok(reports)
-}
-
-/// A failure record has the last word on the state, and on a corrected destination.
-fn adopt(row: &mut FoundRow, detail: &RowReport) {
-    row.state.clone_from(&detail.state);
-    if detail.attempts == 0 && detail.reason.is_some() {
-        (row.exchange, row.routing_key) = (detail.exchange.clone(), detail.routing_key.clone());
-    }
 }
 
 impl Circumstances {
@@ -142,7 +134,7 @@ impl Circumstances {
         let found =
             store.find_in_table(&filter, Search { limit: 1, with_contents: false, is_thorough: true }).await?.pop();
         Ok(found.zip(store.describe_rows(&[ahead]).await?.pop()).map(|(mut ahead, detail)| {
-            adopt(&mut ahead, &detail);
+            ahead.state.clone_from(&detail.state);
             let reason = self.own_reason(&ahead, &detail);
             (ahead, reason)
         }))

@@ -135,3 +135,23 @@ async fn many_bad_rows_on_one_route_do_not_keep_the_good_ones_waiting() {
     world.relay_all().await.failed_with(1, "NO_ROUTE");
     assert_eq!(world.received().await.len(), 20);
 }
+
+#[tokio::test]
+async fn an_operators_correction_of_an_adopted_row_holds_for_show_and_replay() {
+    let mut world = World::new().await;
+    world.sql("CREATE TABLE events (id text, topic text, aggregate text, body json, sent_at timestamptz)").await;
+    world.adopt_events("sent_at = now()").await;
+    world.sql(&format!("INSERT INTO events VALUES ('a', 'typo', 'k', '1'); CREATE ROLE {} LOGIN", world.name)).await;
+    world.run(&format!("migrate --grants operator={}", world.name)).await.succeeded();
+    let url = world.database_url.replace("postgres@", &format!("{}@", world.name));
+    world.set("DATABASE_URL", url).relay_all().await.failed_with(1, "1 row failed");
+    for command in
+        ["failed retry --all --set-routing-key ok", "run --until-empty", "replay --routing-key ok", "run --until-empty"]
+    {
+        world.run(command).await.succeeded();
+    }
+    assert_eq!(world.received().await, [1, 1]);
+    assert_eq!(world.run("show --key k --json").await.json()["rows"][0]["routing_key"], "ok");
+    world.run("erase --key k --yes").await.succeeded();
+    assert_eq!(world.number("SELECT count(*) FROM outbox.corrections").await, 0);
+}

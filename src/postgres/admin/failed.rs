@@ -109,7 +109,7 @@ impl Store {
             correction.exchange.as_deref().into(),
             correction.routing_key.as_deref().into(),
         ];
-        let rows = self.run("retry", |sql| sql.render(include_str!("sql/retry.sql"), &[]), &arguments).await?;
+        let rows = self.run("retry", retry, &arguments).await?;
         Ok(Fields::of_first(&rows)?.take::<i64>()? as u64)
     }
 
@@ -151,6 +151,30 @@ impl Store {
         let rows = self.run("discard", discard, &[Literal::array(ids.iter().copied()), dead_since.into()]).await?;
         Ok(Fields::of_first(&rows)?.take::<i64>()? as u64)
     }
+}
+
+fn retry(sql: &Sql<'_>) -> String {
+    let correction = match sql.shape.table.is_adopted {
+        true => {
+            "notes AS (SELECT id, key_hash FROM retried), corrected AS (
+                 INSERT INTO {schema}.corrections SELECT id, stamp, new_exchange, new_routing_key FROM retried
+                 WHERE coalesce($2::text, $3::text) IS NOT NULL AND {keeps_rows}
+                 ON CONFLICT (id) DO UPDATE SET (stamp, exchange, routing_key) = (excluded.stamp, excluded.exchange, excluded.routing_key)
+             )"
+        }
+        // A row of ours may have been given another key since it failed.
+        false => {
+            "notes AS (
+                 SELECT id, key_hash FROM retried
+                 UNION SELECT id, {key_hash} FROM {table} WHERE id = ANY(ARRAY(SELECT id FROM retried))
+             ), corrected AS (
+                 UPDATE {table} SET exchange = coalesce($2::text, exchange), routing_key = coalesce($3::text, routing_key)
+                 WHERE coalesce($2::text, $3::text) IS NOT NULL AND id = ANY(ARRAY(SELECT id FROM retried)) AND {pending}
+             )"
+        }
+    };
+    let correction = sql.render(correction, &[("keeps_rows", &sql.shape.table.mark.is_some().to_string())]);
+    sql.render(include_str!("sql/retry.sql"), &[("correction", &correction)])
 }
 
 fn discard(sql: &Sql<'_>) -> String {

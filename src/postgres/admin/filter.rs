@@ -62,7 +62,7 @@ impl RowFilter {
             text(&self.key).map(|value| hashed(key, value)),
             text(&self.key_prefix).map(|prefix| format!("starts_with({key}, {prefix})")),
             text(&self.message_id).map(|value| hashed(&message_id, value)),
-            text(&self.exchange).map(|name| format!("{} = {name}", sql.hole("exchange_or_default"))),
+            text(&self.exchange).map(|name| format!("{} = {name}", sql.hole("exchange"))),
             text(&self.routing_key).map(|value| format!("{} = {value}", sql.hole("routing_key"))),
             self.published_since.map(|time| format!("{published_at} >= '{time}'")),
             self.published_until.map(|time| format!("{published_at} < '{time}'")),
@@ -77,7 +77,7 @@ impl Store {
     pub(super) async fn search(&mut self, build: impl Fn(&Sql<'_>) -> String) -> Result<Vec<PgRow>> {
         self.session.set_deadline(SEARCH_DEADLINE);
         let [fast, careful] =
-            [Care::Fast, Care::RowByRow].map(|care| build(&Sql::new(&self.settings, &self.shape, care)));
+            [Care::Fast, Care::RowByRow].map(|care| build(&Sql::new(&self.settings, &self.shape, care).as_sent()));
         let rows = match self.session.transaction(&fast).await {
             Err(error) if is_data_error(&error) && careful != fast => self.session.transaction(&careful).await,
             rows => rows,

@@ -136,7 +136,7 @@ fn finding(sql: &Sql<'_>, source: String, discard: &str, filter: &RowFilter, sea
     let text = |name| sql.unless_it_fails(&format!("left({}, 1024)", sql.hole(name)));
     let time = |name| sql.unless_it_fails(&format!("date_part('epoch', {})", sql.hole(name)));
     let fields = [
-        ["message_id", "ordering_key", "exchange_or_default", "routing_key"].map(text).join(", "),
+        ["message_id", "ordering_key", "exchange", "routing_key"].map(text).join(", "),
         ["created_at", "available_at", "published_at"].map(time).join(", "),
         discard.into(),
         sql.unless_it_fails(sql.hole("key_hash")),

@@ -6,20 +6,22 @@ use crate::{config::Settings, postgres::Shape};
 
 type Privileges = (&'static str, &'static [&'static str]);
 
-const OF_A_RELAY: [Privileges; 7] = [
+const OF_A_RELAY: [Privileges; 8] = [
     ("failures", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
     ("replicas", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
     ("control", &["SELECT"]),
     ("schema_migrations", &["SELECT"]),
     ("pauses", &["SELECT"]),
+    ("corrections", &["SELECT", "DELETE"]),
     ("replays", &["SELECT", "UPDATE", "DELETE"]),
     ("replay_rows", &["SELECT", "UPDATE", "DELETE"]),
 ];
-const OF_AN_OPERATOR: [Privileges; 7] = [
+const OF_AN_OPERATOR: [Privileges; 8] = [
     ("control", &["UPDATE"]),
     ("discarded", &["SELECT", "INSERT", "DELETE"]),
     ("unpublished", &["SELECT"]),
     ("pauses", &["INSERT", "DELETE"]),
+    ("corrections", &["INSERT", "UPDATE"]),
     ("replays", &["INSERT"]),
     ("replay_rows", &["INSERT"]),
     ("replay_numbers", &["USAGE"]),

@@ -56,7 +56,7 @@ impl<'a> Sql<'a> {
             ("stamp", shape.stamp()),
             ("identity", shape.identity()),
             ("is_its_record", if shape.is_of_published { "false".into() } else { is_its_record }),
-            ("exchange_or_default", format!("coalesce({}, {})", holes["exchange"], quoted(&settings.broker.exchange))),
+            ("default_exchange", quoted(&settings.broker.exchange)),
             ("is_ours", render("(($1::int8 >> (coalesce(_key, _id) & 63)::int) & 1 = 1)", |_| None)),
             ("position_name", format!("{}::text", quoted(shape.position().map_or("", |column| &column.name)))),
             ("schema", schema),
@@ -69,7 +69,21 @@ impl<'a> Sql<'a> {
             ("max_size", settings.relay.max_message_size.to_string()),
             ("inline_size", INLINE_BYTES.min(settings.relay.max_message_size).to_string()),
         ]);
-        Self { shape, care, holes }
+        let sql = Self { shape, care, holes };
+        if shape.is_of_published { sql.as_sent() } else { sql }
+    }
+
+    /// With the exchange and the routing key that a row went to, or will.
+    pub fn as_sent(mut self) -> Self {
+        const CORRECTED: &str = "CASE WHEN {position} BETWEEN (SELECT min(id) FROM {schema}.corrections) AND (SELECT max(id) FROM {schema}.corrections)
+            THEN (SELECT _text FROM (SELECT id AS _of, stamp AS _stamp, {field} AS _text FROM {schema}.corrections) _corrections
+                  WHERE _of = {position} AND _stamp = {stamp}) END";
+        for (field, default) in [("exchange", self.holes["default_exchange"].clone()), ("routing_key", "NULL".into())] {
+            let corrected =
+                if self.shape.table.is_adopted { self.render(CORRECTED, &[("field", field)]) } else { "NULL".into() };
+            self.holes.insert(field, format!("coalesce({corrected}, {}, {default})", self.holes[field]));
+        }
+        self
     }
 
     pub fn hole(&self, name: &str) -> &str {

@@ -12,7 +12,9 @@ WITH _page AS MATERIALIZED (
           AND ({pending}) IS NOT TRUE
         FOR UPDATE SKIP LOCKED
     )) AND ({pending}) IS NOT TRUE
-    RETURNING 1
+    RETURNING {position}::int8 AS _id
+), _corrections AS (
+    DELETE FROM {schema}.corrections WHERE {is_adopted} AND id = ANY(ARRAY(SELECT _id FROM _deleted))
 )
 SELECT CASE WHEN count(*) = $2::int8 AND coalesce(min(_since) < now() - $3::float8 * interval '1 second', true)
             THEN max(_id)::int8 END,

@@ -5,6 +5,8 @@ WITH _deleted AS (
     RETURNING {position}::int8 AS _id, ({pending}) AS _was_pending, {key} AS _key
 ), _records AS (
     DELETE FROM {schema}.failures WHERE id = ANY(ARRAY(SELECT _id FROM _deleted))
+), _corrections AS (
+    DELETE FROM {schema}.corrections WHERE id = ANY(ARRAY(SELECT _id FROM _deleted))
 ), _owed AS (
     DELETE FROM {schema}.replay_rows
     WHERE replay = ANY(ARRAY(SELECT number FROM {schema}.replays)) AND id = ANY(ARRAY(SELECT _id FROM _deleted))

@@ -6,16 +6,6 @@ WITH retried AS (
         new_exchange = CASE WHEN {is_adopted} THEN coalesce($2::text, new_exchange) END,
         new_routing_key = CASE WHEN {is_adopted} THEN coalesce($3::text, new_routing_key) END
     WHERE id = ANY($1::int8[]) AND NOT discarded AND (delivered_version IS NULL OR coalesce($2::text, $3::text) IS NULL)
-    RETURNING id, key_hash
-), notes AS (
--- A row of ours may have been given another key since it failed.
-    SELECT id, key_hash FROM retried
-    UNION
-    SELECT id, hashtextextended(ordering_key, 0) FROM {schema}.messages
-    WHERE NOT {is_adopted} AND id = ANY(ARRAY(SELECT id FROM retried))
-), corrected AS (
-    UPDATE {schema}.messages SET exchange = coalesce($2::text, exchange), routing_key = coalesce($3::text, routing_key)
-    WHERE NOT {is_adopted} AND coalesce($2::text, $3::text) IS NOT NULL
-      AND id = ANY(ARRAY(SELECT id FROM retried)) AND published_at IS NULL
-)
+    RETURNING *
+), {correction}
 SELECT count(*), (SELECT count({schema}.note_change(id, key_hash)) FROM notes) FROM retried
