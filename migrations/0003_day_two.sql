@@ -11,6 +11,9 @@ CREATE TABLE {schema}.pauses (
 
 CREATE UNIQUE INDEX pauses_by_exchange ON {schema}.pauses ((exchange IS NULL), coalesce(exchange, ''));
 
+-- What the broker refused of [topology] when a relay last connected.
+CREATE TABLE {schema}.refusals (refusal text NOT NULL);
+
 CREATE SEQUENCE {schema}.replay_numbers;
 
 -- The filter that chose a replay's rows is not kept, as it may name a customer who is later erased.
@@ -195,6 +198,7 @@ BEGIN
         FROM (VALUES
             ('{schema}.messages', 'INSERT', 'EXECUTE ON FUNCTION {schema}.cancel, {schema}.reschedule'),
             ('{schema}.replicas', 'INSERT', 'SELECT ON {schema}.pauses'),
+            ('{schema}.replicas', 'INSERT', 'SELECT, INSERT, DELETE ON {schema}.refusals'),
             ('{schema}.replicas', 'INSERT', 'SELECT, UPDATE, DELETE ON {schema}.replays, {schema}.replay_rows'),
             ('{schema}.discarded', 'INSERT', 'SELECT, INSERT, DELETE ON {schema}.pauses, {schema}.replays, {schema}.replay_rows'),
             ('{schema}.discarded', 'INSERT', 'USAGE ON SEQUENCE {schema}.replay_numbers'),

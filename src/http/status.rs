@@ -71,7 +71,6 @@ fn problems(board: &Board) -> Vec<String> {
     if problems.is_empty() && board.replicas.iter().any(is_stuck) {
         problems.push("The replica that should publish cannot".into());
     }
-    problems.extend((!board.refused.is_empty()).then(|| "The broker refused part of [topology]".to_owned()));
     match board.shut.len() {
         0 => {}
         1 => problems.push("A destination is shut".into()),

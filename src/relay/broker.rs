@@ -110,7 +110,7 @@ async fn dial(settings: Arc<Settings>, telemetry: Arc<Telemetry>, mut node: usiz
                 if telemetry.should_log("connected to the broker") {
                     tracing::info!(address = link.address(), "connected to the broker");
                 }
-                telemetry.board().refused = refusals;
+                telemetry.board().refused = Some(refusals);
                 telemetry.board().broker_address = Some(link.address().to_owned());
                 // With the database down too, nothing else would say that the broker is up.
                 if telemetry.metrics.connections.get() == 0 {

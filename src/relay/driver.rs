@@ -87,7 +87,6 @@ impl Driver {
             problem: board.problem(),
             has_broker: Some(!board.errors.contains_key(&Job::Broker)),
             is_blocked: board.blocked_reason.is_some(),
-            refused: board.refused.iter().take(REPORTED_DESTINATIONS).cloned().collect(),
             shut_count: shut.len(),
             shut: shut.into_iter().take(REPORTED_DESTINATIONS).cloned().collect(),
             resending: self.outbox.resending(),

@@ -167,6 +167,12 @@ async fn replay(store: &mut Store, telemetry: &Telemetry, step: ReplayStep) -> E
 }
 
 async fn call(store: &mut Store, telemetry: &Telemetry, (call, report): (Call, Report)) -> Event {
+    let refusals = telemetry.board().refused.take();
+    if let Some(refusals) = refusals
+        && store.save_refusals(&refusals).await.is_err()
+    {
+        telemetry.board().refused.get_or_insert(refusals);
+    }
     let (id, is_ready, wanted) = match call {
         Call::Renew { id, is_ready, wanted } => (id, is_ready, wanted),
         // If this fails the lease runs out instead.

@@ -92,8 +92,8 @@ pub struct Board {
     pub errors: BTreeMap<Job, String>,
     pub broker_address: Option<String>,
     pub blocked_reason: Option<String>,
-    /// The declarations from `[topology]` that the broker refused.
-    pub refused: Vec<String>,
+    /// The declarations from `[topology]` that the broker refused, until they are stored for `doctor`.
+    pub refused: Option<Vec<String>>,
     pub wakeups: Option<&'static str>,
     pub replicas: Vec<ReplicaReport>,
     /// Only a replica that has partitions counts the rows.
@@ -131,7 +131,7 @@ impl Telemetry {
             errors: [Job::Broker, Job::Database].map(|job| (job, "connecting".to_owned())).into(),
             broker_address: None,
             blocked_reason: None,
-            refused: Vec::new(),
+            refused: None,
             wakeups: None,
             replicas: Vec::new(),
             survey: None,

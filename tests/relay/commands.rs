@@ -154,9 +154,9 @@ async fn doctor_finds_topology_that_the_broker_refuses_and_declares_nothing() {
     {
         assert!(report.contains(words), "{report}");
     }
-    let _relay = world.relay().active().await;
-    let refusal = r#"the queue "new": PRECONDITION_FAILED"#;
-    eventually("the relay's own refusal shows", async || world.run("doctor").await.stdout.contains(refusal)).await;
+    world.relay_all().await.succeeded();
+    let report = world.run("doctor").await.failed_with(1, r#"refused the queue "new": PRECONDITION_FAILED"#).stdout;
+    assert!(report.contains("Faults found: 3") && !report.contains("not exist yet"), "{report}");
 }
 
 #[tokio::test]

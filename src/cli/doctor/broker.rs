@@ -53,7 +53,12 @@ pub async fn check_broker(findings: &mut Findings, settings: &Settings, exchange
 async fn check_topology(findings: &mut Findings, settings: &Settings, connection: &Connection) {
     let inspected = inspect(connection, &settings.broker.topology).await;
     for (what, inspection) in findings.passed("topology", inspected, "check the broker's log").unwrap_or_default() {
+        let is_told = findings
+            .0
+            .iter()
+            .any(|told| told.check == "topology" && told.finding.contains(&format!("refused {what}:")));
         match inspection {
+            _ if is_told => {}
             Inspection::Sound => findings.ok("topology", format!("{what} can be used as it is")),
             Inspection::Missing => {
                 let cure = "a relay declares it when it connects; run this again once one has";

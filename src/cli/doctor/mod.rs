@@ -157,6 +157,15 @@ async fn check_database(
     check_table(findings, settings, &health);
     check_order(findings, &mut store, &health.role).await;
     check_rows(findings, &mut store).await;
+    for refusal in findings.passed("topology", store.refusals().await, cure).unwrap_or_default() {
+        let cure = "correct [topology], the broker or the account's permissions, and start a relay anew";
+        findings.add(
+            Level::Fault,
+            "topology",
+            format!("when a relay last connected, the broker refused {refusal}"),
+            cure,
+        );
+    }
     messages::check_bodies(findings, &mut store).await;
     if let Some(path) = definitions {
         messages::check_routes(findings, &mut store, path).await;
@@ -271,10 +280,6 @@ fn check_replicas(findings: &mut Findings, survey: &Survey) {
     let is_publishing = |replica: &&Replica| replica.slots != 0 && replica.ready && replica.report.problem.is_none();
     let active = survey.replicas.iter().filter(is_publishing).count();
     for Replica { name, slots, report, .. } in &survey.replicas {
-        for refusal in &report.refused {
-            let cure = "correct [topology], the broker or the account's permissions, and restart that relay";
-            findings.add(Level::Fault, "topology", format!("the broker refused {name}: {refusal}"), cure);
-        }
         if let Some(problem) = &report.problem {
             let level = if *slots != 0 || active == 0 { Level::Fault } else { Level::Warning };
             findings.add(level, "replicas", format!("{name}: {problem}"), "mend that; the relay goes on by itself");

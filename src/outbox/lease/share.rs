@@ -31,8 +31,6 @@ pub struct Report {
     pub problem: Option<String>,
     pub has_broker: Option<bool>,
     pub is_blocked: bool,
-    /// The first declarations from `[topology]` that the broker refused.
-    pub refused: Vec<String>,
     /// Those with the most rows waiting, and how many there are in all.
     pub shut: Vec<Shut>,
     pub shut_count: usize,

@@ -6,6 +6,7 @@ use super::grants::Duty;
 use crate::{
     config::Settings,
     postgres::{
+        Store,
         connection::{Fields, Session, Statement},
         mapping::read_columns,
     },
@@ -51,6 +52,21 @@ pub async fn health(session: &mut Session, settings: &Settings) -> Result<Health
     };
     health.missing_grants = missing.iter().map(|privilege| format!("GRANT {privilege} TO {};", health.role)).collect();
     Ok(health)
+}
+
+impl Store {
+    pub async fn save_refusals(&mut self, refusals: &[String]) -> Result<()> {
+        const SAVE: &str = "WITH old AS (DELETE FROM {schema}.refusals) INSERT INTO {schema}.refusals SELECT json_array_elements_text($1::json)";
+        self.run("save_refusals", |sql| sql.render(SAVE, &[]), &[serde_json::to_string(refusals)?.as_str().into()])
+            .await
+            .map(drop)
+    }
+
+    pub async fn refusals(&mut self) -> Result<Vec<String>> {
+        let rows =
+            self.run("refusals", |sql| sql.render("SELECT DISTINCT refusal FROM {schema}.refusals", &[]), &[]).await?;
+        rows.iter().map(|row| Fields::of(row).take()).collect()
+    }
 }
 
 /// Objects that do not exist are left to the schema check.

@@ -6,12 +6,13 @@ use crate::{config::Settings, postgres::Shape};
 
 type Privileges = (&'static str, &'static [&'static str]);
 
-const OF_A_RELAY: [Privileges; 8] = [
+const OF_A_RELAY: [Privileges; 9] = [
     ("failures", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
     ("replicas", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
     ("control", &["SELECT"]),
     ("schema_migrations", &["SELECT"]),
     ("pauses", &["SELECT"]),
+    ("refusals", &["SELECT", "INSERT", "DELETE"]),
     ("corrections", &["SELECT", "DELETE"]),
     ("replays", &["SELECT", "UPDATE", "DELETE"]),
     ("replay_rows", &["SELECT", "UPDATE", "DELETE"]),
