@@ -5,7 +5,6 @@ use anyhow::{Context, Result};
 use super::output::{self, print};
 use crate::{
     config::{Needs, Settings},
-    outbox::BEFORE_ALL,
     postgres::{
         Grantee, OptionalIndex, Session, Shape, Step, Store, apply_step, installed_version, migrate, migration_script,
         missing_steps,
@@ -74,10 +73,7 @@ pub async fn execute(shared: Arc<Settings>, arguments: Arguments) -> Result<()> 
     if before == 1
         && let Ok(mut store) = Store::open(shared.clone()).await
     {
-        let mut next = Some(BEFORE_ALL);
-        while let Some(after) = next {
-            next = store.tidy_records(after).await?;
-        }
+        store.tidy_all_records().await?;
     }
     for step in &steps {
         if arguments.alter_table {

@@ -64,6 +64,10 @@ pub async fn erase(settings: Arc<Settings>, Arguments { dry_run, yes, format, ro
             store.remove_copies(batch).await?;
         }
     }
+    if !dry_run {
+        // The errors of rows that were deleted in some other way would stay until a relay next tidies.
+        store.tidy_all_records().await?;
+    }
     match (format.json, dry_run) {
         (true, _) => output::print_json(
             &json!({ "erased": count, "unpublished": unpublished, "discarded": copies.len(), "dry_run": dry_run }),

@@ -89,3 +89,13 @@ async fn cancel_removes_only_unpublished_rows_and_releases_their_keys() {
     world.unpublished_becomes(3).await;
     assert_eq!((world.received().await, world.number("SELECT min(id) FROM outbox.messages").await), (vec![3, 4], 1));
 }
+
+#[tokio::test]
+async fn erase_takes_the_error_of_a_row_that_was_cancelled_before() {
+    let world = World::new().await;
+    world.insert("to.ann", "ann", 1).await;
+    world.relay_all().await.failed_with(1, "1 row failed");
+    world.sql("SELECT outbox.cancel(message_id) FROM outbox.messages").await;
+    world.run("erase --key ann --yes").await.succeeded();
+    assert_eq!(tables_with(&world, "ann").await, [""; 0]);
+}

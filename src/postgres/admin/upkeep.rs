@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 
 use crate::{
     message::RowId,
+    outbox::BEFORE_ALL,
     postgres::{Store, connection::Fields, mapping::Sql},
 };
 
@@ -16,6 +17,15 @@ impl Store {
     pub async fn tidy_records(&mut self, after: RowId) -> Result<Option<RowId>> {
         let build = |sql: &Sql<'_>| sql.render(include_str!("sql/tidy_records.sql"), &[]);
         Fields::of_first(&self.run("tidy_records", build, &[after.into(), DELETE_ROWS.into()]).await?)?.take()
+    }
+
+    /// At full speed, for a command.
+    pub async fn tidy_all_records(&mut self) -> Result<()> {
+        let mut next = Some(BEFORE_ALL);
+        while let Some(after) = next {
+            next = self.tidy_records(after).await?;
+        }
+        Ok(())
     }
 
     pub async fn tidy_library_tables(&mut self) -> Result<()> {
