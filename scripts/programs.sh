@@ -85,3 +85,14 @@ need() {
   command -v "$1" >/dev/null || apt_install "$1" || conda_install "$1" "$1" || true
   command -v "$1" >/dev/null || die "install $1 (apt install $1) and run this again"
 }
+
+# The tests check streams with clients that we did not write.
+need_stream_clients() {
+  export STREAM_CLIENTS=$PWD/target/stream-clients
+  need npm
+  [ ! -e "$STREAM_CLIENTS/node_modules" ] || return 0
+  python3 -m venv --clear "$STREAM_CLIENTS" >/dev/null 2>&1 || { apt_install python3-venv && python3 -m venv --clear "$STREAM_CLIENTS"; } ||
+    die "install Python 3 with its venv module"
+  "$STREAM_CLIENTS/bin/pip" install -q rstream==1.1.1
+  npm install --silent --prefix "$STREAM_CLIENTS" rabbitmq-stream-js-client@1.0.0
+}
