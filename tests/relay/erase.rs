@@ -44,7 +44,12 @@ async fn erase_leaves_no_trace_and_sends_none_of_the_rows_that_it_releases() {
     let expected = |dry_run| json!({ "erased": 9002, "unpublished": 9001, "discarded": 1, "dry_run": dry_run });
     assert_eq!(world.run("erase --key-prefix ann/ --dry-run --json").await.succeeded().json(), expected(true));
     assert_eq!(tables_with(&world, "ann").await, everywhere);
-    assert_eq!(world.run("erase --key-prefix ann/ --yes --json").await.succeeded().json(), expected(false));
+    let mut locking = world.session("BEGIN; SELECT FROM outbox.messages WHERE id = 4500 FOR UPDATE").await;
+    let mut erasing = world.spawn(&["erase", "--key-prefix", "ann/", "--yes", "--json"]);
+    world.number_becomes("SELECT count(*) FROM outbox.messages", 5003).await;
+    assert_eq!(world.states().await[0], "retrying");
+    sqlx::raw_sql("COMMIT").execute(&mut locking).await.unwrap();
+    assert_eq!(erasing.finish().await.succeeded().json(), expected(false));
     assert_eq!(tables_with(&world, "ann").await, [""; 0]);
     assert_eq!(world.number("SELECT count(*) FROM outbox.replay_rows").await, 0);
 
