@@ -10,4 +10,5 @@ mod message;
 mod outbox;
 mod postgres;
 mod relay;
+mod stream;
 mod telemetry;

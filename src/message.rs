@@ -16,11 +16,16 @@ pub type Key = i64;
 pub type Server = i64;
 /// The transaction that last wrote a row. On one server it changes with every edit.
 pub type Version = u32;
+/// The place of a stream or a super stream among those that are listed.
+pub type Track = u16;
 /// A time or a duration in microseconds.
 pub type Micros = i64;
 
 pub const MILLISECOND: Micros = 1_000;
 pub const SECOND: Micros = 1_000_000;
+/// A longer ordering key is not read whole.
+pub const MAX_KEY_BYTES: usize = 4096;
+const MAX_TTL_MS: i64 = 315_360_000_000;
 /// What RabbitMQ calls the exchange `""` where it needs a name.
 pub const DEFAULT_EXCHANGE_NAME: &str = "amq.default";
 
@@ -55,6 +60,8 @@ pub struct Message {
     pub message_id: String,
     pub exchange: String,
     pub routing_key: String,
+    /// Read only if it may have to pick a partition.
+    pub ordering_key: Option<String>,
     pub body: Vec<u8>,
     pub body_is_json: bool,
     pub content_type: Option<String>,
@@ -77,6 +84,16 @@ impl Message {
         self.original = Some(original.into());
     }
 
+    pub fn content_type_to_send(&self) -> Option<&str> {
+        let usual = if self.body_is_json { "application/json" } else { "application/octet-stream" };
+        Some(self.content_type.as_deref().unwrap_or(usual)).filter(|content_type| !content_type.is_empty())
+    }
+
+    pub fn creation_time(&self) -> Option<jiff::Timestamp> {
+        let micros = self.created_at?;
+        jiff::Timestamp::new(micros / SECOND, (micros % SECOND * 1_000) as i32).ok()
+    }
+
     /// Tells an edit that changed the message from one that left it as it was sent.
     pub fn digest(&self) -> u64 {
         let mut hasher = Xxh3Default::new();
@@ -90,6 +107,8 @@ impl Message {
 pub struct Row {
     pub ticket: Ticket,
     pub key: Option<Key>,
+    /// `None` for a row that goes over AMQP.
+    pub track: Option<Track>,
     pub attempts: u32,
     pub has_failed: bool,
     /// When the row was created or, if that is later, when its schedule came due.
@@ -104,10 +123,38 @@ impl Row {
         LaneId::of(self.ticket.id, self.key)
     }
 
+    /// What no sink can send, but for the headers. The error names the field at fault.
+    pub fn check(&self) -> Result<(), String> {
+        self.defect.clone().map_or(Ok(()), Err)?;
+        let message = &self.message;
+        let texts = [
+            ("message_id", Some(&message.message_id)),
+            ("exchange", Some(&message.exchange)),
+            ("routing_key", Some(&message.routing_key)),
+            ("content_type", message.content_type.as_ref()),
+            ("content_encoding", message.content_encoding.as_ref()),
+            ("message_type", message.message_type.as_ref()),
+            ("correlation_id", message.correlation_id.as_ref()),
+            ("reply_to", message.reply_to.as_ref()),
+        ];
+        if let Some((field, _)) = texts.iter().find(|(_, text)| text.is_some_and(|text| text.len() > 255)) {
+            return Err(format!("{field}: longer than the 255 bytes that AMQP allows"));
+        }
+        if message.reply_to.as_deref() == Some("amq.rabbitmq.reply-to") {
+            return Err("reply_to: direct reply-to works only on the consumer's own channel; name a queue".into());
+        }
+        match (message.priority.unwrap_or(0), message.ttl_ms.unwrap_or(0)) {
+            (0..=255, 0..=MAX_TTL_MS) => Ok(()),
+            (0..=255, ttl_ms) => Err(format!("ttl_ms: {ttl_ms} is not from 0 to {MAX_TTL_MS} (ten years)")),
+            (priority, _) => Err(format!("priority: {priority} is not from 0 to 255")),
+        }
+    }
+
     pub fn bytes(&self) -> usize {
         let message = &self.message;
         let optional = [
             &message.headers,
+            &message.ordering_key,
             &message.content_type,
             &message.content_encoding,
             &message.message_type,
@@ -222,9 +269,12 @@ pub enum Reason {
     Timeout,
     /// The row was confirmed, and the table refuses its mark.
     Unmarked,
+    /// Of a stream, and never of a row.
+    Unavailable,
 }
 
 impl Reason {
+    /// Those that a row can have.
     pub const ALL: [Self; 6] =
         [Self::Returned, Self::Nacked, Self::Rejected, Self::Invalid, Self::Timeout, Self::Unmarked];
 
@@ -236,6 +286,7 @@ impl Reason {
             Self::Invalid => "invalid",
             Self::Timeout => "timeout",
             Self::Unmarked => "unmarked",
+            Self::Unavailable => "unavailable",
         }
     }
 
@@ -251,6 +302,7 @@ impl Reason {
             Self::Invalid => "correct the field that the error names, or discard the row",
             Self::Timeout => "check that most of the silent queue's members are up",
             Self::Unmarked => "mend the constraint or trigger that refuses the mark, or end the row's lock",
+            Self::Unavailable => "mend the stream or its plugin, as `outbox-relay doctor` says",
         }
     }
 }

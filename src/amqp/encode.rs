@@ -10,15 +10,14 @@ use serde_json::{Value, json};
 
 use super::headers;
 use crate::{
-    config::{self, CloudEvents},
-    message::{Message, Row, RowId, SECOND},
+    config,
+    message::{Message, Row, RowId},
 };
 
 pub const DEFAULT_FRAME_MAX: usize = 131_072;
 /// `app_id` names the row inside a returned message. No column sets it, so no row can forge it.
-const APP_ID_PREFIX: &str = "outbox-relay:";
+pub const APP_ID_PREFIX: &str = "outbox-relay:";
 const PERSISTENT: u8 = 2;
-const MAX_TTL_MS: i64 = 315_360_000_000;
 /// The frame's own 8 bytes, then the class, the weight and the body's size.
 const HEADER_FRAME_OVERHEAD: usize = 20;
 
@@ -29,55 +28,44 @@ pub struct Envelope {
     pub(super) properties: BasicProperties,
 }
 
-/// The one judge of whether a row can be sent. The error names the field at fault.
+/// The error names the field at fault.
 pub fn encode(row: &Row, broker: &config::Broker, frame_max: usize) -> Result<Envelope, String> {
-    row.defect.clone().map_or(Ok(()), Err)?;
+    row.check()?;
     let message = &row.message;
-    let default_type = if message.body_is_json { "application/json" } else { "application/octet-stream" };
     let mut properties = BasicProperties::default()
         .with_delivery_mode(PERSISTENT)
         .with_app_id(format!("{APP_ID_PREFIX}{}", row.ticket.id).into())
-        .with_message_id(short("message_id", &message.message_id)?);
-    match message.content_type.as_deref().unwrap_or(default_type) {
-        "" => {}
-        content_type => properties = properties.with_content_type(short("content_type", content_type)?),
-    }
+        .with_message_id(message.message_id.as_str().into());
 
     type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
-    let texts: [(&str, &Option<String>, Setter); 4] = [
-        ("content_encoding", &message.content_encoding, BasicProperties::with_content_encoding),
-        ("message_type", &message.message_type, BasicProperties::with_type),
-        ("correlation_id", &message.correlation_id, BasicProperties::with_correlation_id),
-        ("reply_to", &message.reply_to, BasicProperties::with_reply_to),
+    let texts: [(Option<&str>, Setter); 5] = [
+        (message.content_type_to_send(), BasicProperties::with_content_type),
+        (message.content_encoding.as_deref(), BasicProperties::with_content_encoding),
+        (message.message_type.as_deref(), BasicProperties::with_type),
+        (message.correlation_id.as_deref(), BasicProperties::with_correlation_id),
+        (message.reply_to.as_deref(), BasicProperties::with_reply_to),
     ];
-    for (field, text, set) in texts {
+    for (text, set) in texts {
         if let Some(text) = text {
-            properties = set(properties, short(field, text)?);
+            properties = set(properties, text.into());
         }
-    }
-    if message.reply_to.as_deref() == Some("amq.rabbitmq.reply-to") {
-        return Err("reply_to: direct reply-to works only on the consumer's own channel; name a queue".into());
     }
     if let Some(priority) = message.priority {
-        let valid = u8::try_from(priority).map_err(|_| format!("priority: {priority} is not from 0 to 255"))?;
-        properties = properties.with_priority(valid);
+        properties = properties.with_priority(priority as u8);
     }
     if let Some(ttl_ms) = message.ttl_ms {
-        if !(0..=MAX_TTL_MS).contains(&ttl_ms) {
-            return Err(format!("ttl_ms: {ttl_ms} is not from 0 to {MAX_TTL_MS} (ten years)"));
-        }
         properties = properties.with_expiration(ttl_ms.to_string().into());
     }
-    if let Some(seconds) = created_at(message).and_then(|time| u64::try_from(time.as_second()).ok()) {
+    if let Some(seconds) = message.creation_time().and_then(|time| u64::try_from(time.as_second()).ok()) {
         properties = properties.with_timestamp(seconds);
     }
-    if let Some(headers) = headers(message, broker.cloudevents.as_ref())? {
+    if let Some(headers) = headers_of(message, broker)? {
         properties = properties.with_headers(headers);
         check_fits_frame(&properties, frame_max)?;
     }
     Ok(Envelope {
-        exchange: short("exchange", &message.exchange)?,
-        routing_key: short("routing_key", &message.routing_key)?,
+        exchange: message.exchange.as_str().into(),
+        routing_key: message.routing_key.as_str().into(),
         mandatory: !broker.non_mandatory_exchanges.contains(&message.exchange),
         properties,
     })
@@ -114,16 +102,8 @@ impl Envelope {
     }
 }
 
-fn short(field: &str, text: &str) -> Result<ShortString, String> {
-    ShortString::try_new(text).map_err(|_| format!("{field}: longer than the 255 bytes that AMQP allows"))
-}
-
-fn created_at(message: &Message) -> Option<jiff::Timestamp> {
-    let micros = message.created_at?;
-    jiff::Timestamp::new(micros / SECOND, (micros % SECOND * 1_000) as i32).ok()
-}
-
-fn headers(message: &Message, cloudevents: Option<&CloudEvents>) -> Result<Option<FieldTable>, String> {
+/// The row's own, and those that the relay adds.
+pub fn headers_of(message: &Message, broker: &config::Broker) -> Result<Option<FieldTable>, String> {
     let parsed = message.headers.as_deref().map_or(Ok(None), headers::from_json);
     let mut headers = parsed.map_err(|problem| format!("headers: {problem}"))?;
     for name in ["CC", "BCC"] {
@@ -141,17 +121,18 @@ fn headers(message: &Message, cloudevents: Option<&CloudEvents>) -> Result<Optio
         kept.extend(original.map(|(name, text)| (name.into(), AMQPValue::LongString(text.as_str().into()))));
         (headers, routing_key) = (Some(kept.into()), original_key);
     }
-    if let Some(cloudevents) = cloudevents {
+    if let Some(cloudevents) = &broker.cloudevents {
         let headers = headers.get_or_insert_default();
         let attributes = [
             ("specversion", Some("1.0".to_owned())),
             ("id", Some(message.message_id.clone())),
             ("source", Some(cloudevents.source.clone())),
             ("type", Some(message.message_type.clone().unwrap_or_else(|| routing_key.clone()))),
-            ("time", created_at(message).map(|time| time.to_string())),
+            ("time", message.creation_time().map(|time| time.to_string())),
         ];
         for (attribute, value) in attributes {
-            let name = short("cloudevents.prefix", &format!("{}{attribute}", cloudevents.prefix))?;
+            let name = ShortString::try_new(format!("{}{attribute}", cloudevents.prefix))
+                .map_err(|_| "cloudevents.prefix: longer than the 255 bytes that AMQP allows")?;
             if let Some(value) = value.filter(|_| !headers.contains_key(name.as_str())) {
                 headers.insert(name, AMQPValue::LongString(value.into()));
             }

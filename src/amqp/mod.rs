@@ -15,7 +15,7 @@ mod topology;
 pub use self::{
     connection::Connection,
     definitions::Definitions,
-    encode::{DEFAULT_FRAME_MAX, encode},
+    encode::{APP_ID_PREFIX, DEFAULT_FRAME_MAX, encode, headers_of},
     link::Link,
     publisher::{Notice, Publisher},
     topology::{Inspection, exchange_exists, inspect},

@@ -67,6 +67,7 @@ pub async fn erase(settings: Arc<Settings>, Arguments { dry_run, yes, format, ro
     if !dry_run {
         // The errors of rows that were deleted in some other way would stay until a relay next tidies.
         store.tidy_all_records().await?;
+        store.tidy_batches().await?;
     }
     match (format.json, dry_run) {
         (true, _) => output::print_json(

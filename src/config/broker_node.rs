@@ -5,6 +5,7 @@ use url::Url;
 
 use super::endpoint::{ENCODING_HINT, Endpoint, decoded};
 
+#[derive(Clone)]
 pub struct BrokerNode {
     pub host: String,
     pub port: u16,
@@ -19,10 +20,8 @@ pub struct BrokerNode {
 
 impl BrokerNode {
     pub fn all(endpoint: &Endpoint) -> Result<Vec<Self>> {
-        // A comma may be part of a password, so it separates only where another URL follows.
-        let text = endpoint.text()?.replace(",amqp", "\namqp").replace(", amqp", "\namqp");
-        let lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
-        let nodes: Vec<Self> = lines.map(|line| Self::from_url(line, endpoint)).collect::<Result<_>>()?;
+        let nodes: Vec<Self> =
+            endpoint.urls("amqp")?.iter().map(|url| Self::from_url(url, endpoint)).collect::<Result<_>>()?;
         let is_one_vhost = nodes.iter().all(|node| node.vhost == nodes[0].vhost);
         ensure!(
             is_one_vhost,

@@ -67,6 +67,14 @@ impl Endpoint {
         Ok(text.trim().to_owned())
     }
 
+    /// A comma may be part of a password, so it separates only where another URL follows.
+    pub(super) fn urls(&self, scheme: &str) -> Result<Vec<String>> {
+        let text = [",", ", "]
+            .iter()
+            .fold(self.text()?, |text, comma| text.replace(&format!("{comma}{scheme}"), &format!("\n{scheme}")));
+        Ok(text.lines().map(str::trim).filter(|line| !line.is_empty()).map(str::to_owned).collect())
+    }
+
     /// It outranks the URL's.
     pub async fn password(&self) -> Result<Option<String>> {
         match &self.password {

@@ -7,6 +7,7 @@ mod endpoint;
 mod password;
 pub mod presets;
 mod source;
+mod streams;
 mod table;
 mod tls;
 pub mod topology;
@@ -21,6 +22,7 @@ pub use self::{
     database_target::{DatabaseHost, DatabaseTarget, TlsMode},
     endpoint::{ENCODING_HINT, Endpoint},
     source::duration,
+    streams::Streams,
     table::{COLUMNS, Table},
     tls::{TlsFiles, hide_system_roots, system_roots, system_roots_are_hidden},
 };
@@ -30,6 +32,7 @@ use self::{source::Source, topology::Topology};
 pub struct Settings {
     pub database: Database,
     pub broker: Broker,
+    pub streams: Streams,
     pub relay: Relay,
     pub retry: Retry,
     pub table: Table,
@@ -134,8 +137,10 @@ impl Settings {
         let mut source = Source::load(file, environment.clone())?;
         let database = Database::load(&mut source, needs);
         let mut table = Table::load(&mut source, needs).unwrap_or_else(|| Table::built_in(&database.schema));
+        let broker = Broker::load(&mut source, needs);
         let settings = Self {
-            broker: Broker::load(&mut source, needs),
+            streams: Streams::load(&mut source, &broker.endpoint, broker.timeout, needs),
+            broker,
             relay: Relay::load(&mut source, host_name),
             retry: Retry::load(&mut source),
             retention: load_retention(&mut source, &mut table),
@@ -179,18 +184,13 @@ impl Broker {
         let exchange = source.parsed("broker.exchange", |name| {
             (name.len() <= 255).then(|| name.to_owned()).ok_or_else(|| "at most 255 bytes".into())
         });
-        let non_mandatory = source.texts("broker.non_mandatory_exchanges").unwrap_or_default();
         let prefix = source.text("cloudevents.prefix").unwrap_or_else(|| "cloudEvents_".into());
         Self {
             endpoint,
             exchange: exchange.unwrap_or_default(),
             timeout,
             confirm_timeout: source.duration("broker.confirm_timeout", Duration::from_secs(30)),
-            // An empty variable must not name the default exchange.
-            non_mandatory_exchanges: (non_mandatory.iter().flat_map(|names| names.split(',')).map(str::trim))
-                .filter(|name| !name.is_empty())
-                .map(str::to_owned)
-                .collect(),
+            non_mandatory_exchanges: source.names("broker.non_mandatory_exchanges"),
             topology: Topology::load(source),
             cloudevents: source.text("cloudevents.source").map(|source| CloudEvents { source, prefix }),
         }

@@ -97,6 +97,18 @@ impl Source {
         texts.map_err(|_| self.problem(name, "expected a list of texts")).ok()
     }
 
+    /// A list, or one text with commas. An empty variable must not name the default exchange.
+    pub fn names(&mut self, name: &str) -> Vec<String> {
+        let texts = self.texts(name).unwrap_or_default();
+        texts
+            .iter()
+            .flat_map(|names| names.split(','))
+            .map(str::trim)
+            .filter(|name| !name.is_empty())
+            .map(str::to_owned)
+            .collect()
+    }
+
     /// A list is a program and its arguments. One text is for the shell.
     pub fn command(&mut self, name: &str) -> Option<Vec<String>> {
         let is_list = self.values.get(name).is_some_and(|(value, _)| matches!(value.kind, ValueKind::Array(_)));

@@ -44,13 +44,45 @@ pub struct Binding {
     pub arguments: Map<String, Value>,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SuperStream {
+    name: String,
+    partitions: u8,
+    #[serde(default)]
+    arguments: Map<String, Value>,
+}
+
 impl Topology {
+    /// As `rabbitmq-streams add_super_stream` makes one.
+    fn add(&mut self, SuperStream { name, partitions, arguments }: SuperStream) {
+        let only = |name: &str, value: Value| Map::from_iter([(name.to_owned(), value)]);
+        for number in 0..partitions {
+            let (queue, order) = (format!("{name}-{number}"), only("x-stream-partition-order", number.into()));
+            self.queues.push(Queue { name: queue.clone(), kind: Some("stream".into()), arguments: arguments.clone() });
+            self.bindings.push(Binding {
+                exchange: name.clone(),
+                queue,
+                routing_key: number.to_string(),
+                arguments: order,
+            });
+        }
+        let arguments = only("x-super-stream", true.into());
+        self.exchanges.push(Exchange { name, kind: Some("direct".into()), alternate_exchange: None, arguments });
+    }
+
     pub(super) fn load(source: &mut Source) -> Self {
-        let topology = Self {
+        let mut topology = Self {
             exchanges: source.tables("topology.exchanges"),
             queues: source.tables("topology.queues"),
             bindings: source.tables("topology.bindings"),
         };
+        for super_stream in source.tables::<SuperStream>("topology.super_streams") {
+            if super_stream.partitions == 0 {
+                source.problem("topology.super_streams", "expected from 1 to 255 partitions");
+            }
+            topology.add(super_stream);
+        }
         for kind in topology.queues.iter().filter_map(|queue| queue.kind.as_deref()) {
             if !["quorum", "classic", "stream"].contains(&kind.to_lowercase().as_str()) {
                 source

@@ -58,6 +58,7 @@ fn problems(board: &Board) -> Vec<String> {
         (Job::Broker, "The broker is unreachable"),
         (Job::Reading, "Rows cannot be read"),
         (Job::Marking, "Rows cannot be marked"),
+        (Job::Streams, "A stream takes no rows"),
         (Job::Sweeping, "Some rows may be missed"),
         (Job::Checking, "Some rows may be missed or out of order"),
         (Job::Counting, "Rows cannot be counted"),

@@ -7,8 +7,8 @@
 //! ```
 //!
 //! The table holds the truth, and all that is here can be thrown away and read again. This file only
-//! passes events between the four machines, and a fifth that sends replays.
-//! The driver reports each `Event`, calls `advance`, carries
+//! passes events between the four machines, one that sends replays, and one that is the sink
+//! for streams. The driver reports each `Event`, calls `advance`, carries
 //! out each `Action`, and sleeps until `next_deadline`.
 
 mod backoff;
@@ -21,6 +21,7 @@ mod settler;
 #[cfg(test)]
 mod simulation;
 pub mod sink;
+pub mod streams;
 mod window;
 
 use std::collections::VecDeque;
@@ -45,6 +46,7 @@ use self::{
     settler::Settler,
     share::{FIRST_SLOT, Slots},
     sink::{Shared, Sink, SinkHealth},
+    streams::{Answer, Doubt, Encoder, Fork, News, Order, Step, Streams},
     window::{Blame, Effect, Wanted, Window},
 };
 use crate::message::{Failure, Micros, Outcome, Row, RowId, SECOND, Shut};
@@ -59,6 +61,8 @@ pub enum Event {
     Written(Option<Written>),
     Renewed(Option<Renewal>),
     Replayed(Option<Owed>),
+    Numbers(Option<Answer>),
+    Stream(News),
     Settled(RowId, Outcome),
     Sink(SinkState),
     /// A row that the sink put off may go now.
@@ -74,13 +78,15 @@ pub enum Event {
     Stop,
 }
 
-/// The first five are each answered by an `Event` before another of their kind is asked for.
+/// The first six are each answered by an `Event` before another of their kind is asked for.
 pub enum Action {
     Read(Read),
     Sweep(Sweep),
     Write(Write),
     Call(Call),
     Replay(ReplayStep),
+    Numbers(Step),
+    Stream(Order),
     /// The sink is to give up on these publishes, as silent.
     Recall(Vec<RowId>),
     /// The producers may be spared their wake-ups for a moment.
@@ -89,6 +95,7 @@ pub enum Action {
     Serve(Slots),
     Tell(Settled),
     TellReplayed,
+    TellDoubt(String, Doubt),
     Exit(Ending),
 }
 
@@ -116,6 +123,7 @@ pub struct Outbox {
     window: Window,
     settler: Settler,
     replays: Replays,
+    streams: Streams,
     lease: Lease,
     tenure: Tenure,
     orders: Orders,
@@ -130,7 +138,7 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(policy: Policy, seed: u64) -> Self {
+    pub fn new(policy: Policy, streams: &[String], encoder: Encoder, seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         Self {
             policy,
@@ -139,6 +147,7 @@ impl Outbox {
             settler: Settler::new(policy, random.u64(..)),
             lease: Lease::new(&policy, random.u64(..)),
             replays: Replays::new(policy, random.u64(..)),
+            streams: Streams::new(policy, streams, encoder, random.fork()),
             tenure: Tenure::default(),
             orders: Orders::default(),
             stopped_for: Vec::new(),
@@ -164,15 +173,15 @@ impl Outbox {
                 self.follow_lease(now);
                 self.assign_replays();
             }
-            Event::Replayed(owed) => self.replays.stepped(now, self.tenure.server, owed),
-            Event::Settled(id, outcome) if self.replays.flights().contains(id) => {
-                self.sink.settled(&outcome);
-                self.window.sink_has_room();
-                self.actions.extend(self.replays.settle(now, id, outcome).then_some(Action::TellReplayed));
+            Event::Replayed(mut owed) => {
+                owed.iter_mut().flat_map(|owed| &mut owed.rows).for_each(|row| self.streams.assign_track(row));
+                self.replays.stepped(now, self.tenure.server, owed);
             }
+            Event::Numbers(answer) => self.streams.answered(now, answer),
+            Event::Stream(news) => self.streams.hear(now, news),
             Event::Settled(id, outcome) => {
                 self.sink.settled(&outcome);
-                self.window.settle(now, id, outcome);
+                self.settle(now, id, outcome);
             }
             Event::Sink(state) => {
                 if self.sink.state() == SinkState::Blocked {
@@ -202,14 +211,21 @@ impl Outbox {
     pub fn advance(&mut self, now: Micros, sink: &mut impl Sink) {
         self.end_one_shot(now);
         self.follow_lease(now);
+        self.streams.advance(now, self.tenure, self.sink.state() != SinkState::Down);
+        self.pass_on(now);
         if self.sink.state() == SinkState::Up {
-            let silent = [self.window.watch(now), self.replays.watch(now)].concat();
+            let mut silent = [self.window.watch(now), self.replays.watch(now)].concat();
+            if !silent.is_empty() {
+                self.streams.recall(now, &mut silent);
+            }
             self.actions.extend((!silent.is_empty()).then_some(Action::Recall(silent)));
-            if !self.settler.is_failing() {
+            // A row that a stream has already is settled at once, which frees the next of its lane.
+            self.publish(now, sink);
+            while self.pass_on(now) {
                 self.publish(now, sink);
             }
-            self.pass_on(now);
         }
+        self.actions.extend(self.streams.next_step(now, &self.orders, self.settler.progress()).map(Action::Numbers));
         while self.reader.has_appetite()
             && let Some(wanted) = self.window.next_wanted(now)
         {
@@ -249,6 +265,7 @@ impl Outbox {
             self.window.flights().watch_at().filter(|_| self.sink.state() == SinkState::Up),
             self.replays.flights().watch_at().filter(|_| self.sink.state() == SinkState::Up),
             self.replays.step_due_at(),
+            self.streams.next_deadline(),
             self.window.next_wanted_at().filter(|_| self.reader.has_appetite()),
             self.settler.write_due_at(self.lease.is_releasing()),
             self.lease.next_deadline(now),
@@ -264,12 +281,16 @@ impl Outbox {
         self.sink.is_flapping(now)
     }
 
+    pub fn a_stream_is_failing(&self) -> bool {
+        self.streams.is_failing()
+    }
+
     pub fn unconfirmed(&self) -> usize {
         self.window.flights().len() + self.replays.flights().len()
     }
 
     pub fn shut(&self) -> Vec<&Shut> {
-        if self.tenure.slots == 0 { Vec::new() } else { self.window.shut() }
+        if self.tenure.slots == 0 { Vec::new() } else { self.streams.shut().chain(self.window.shut()).collect() }
     }
 
     /// The rows that had failed before and may be at the broker, unknown to the table.
@@ -293,7 +314,11 @@ impl Outbox {
     }
 
     /// Live rows go first.
-    fn publish(&mut self, now: Micros, sink: &mut impl Sink) {
+    fn publish(&mut self, now: Micros, queues: &mut impl Sink) {
+        if self.settler.is_failing() {
+            return;
+        }
+        let sink = &mut Fork { streams: &mut self.streams, queues };
         let (policy, unwritten) = (&self.policy, self.settler.unwritten() + self.replays.at_risk());
         let mut for_live = Shared::new(sink, self.window.flights(), self.replays.flights(), policy.window_rows, policy);
         self.window.publish(now, unwritten, &self.orders, &mut for_live);
@@ -312,12 +337,19 @@ impl Outbox {
     }
 
     fn take_reply(&mut self, now: Micros, reply: Option<Reply>) {
-        let Some(reply) = reply.filter(|reply| !reply.is_astray(self.tenure.server)) else {
+        let Some(mut reply) = reply.filter(|reply| !reply.is_astray(self.tenure.server)) else {
             self.reader.doubt_ids();
             self.reader.read_failed(now);
             self.lease.beat_now();
             return self.restart(now);
         };
+        if let Reply::Page(page) = &mut reply {
+            for found in &mut page.rows {
+                if let Standing::Due(row) = &mut found.standing {
+                    self.streams.assign_track(row);
+                }
+            }
+        }
         for finding in self.reader.read_finished(now, reply) {
             match finding {
                 Finding::Due(row, checked_at) => self.window.admit(row, checked_at),
@@ -331,7 +363,34 @@ impl Outbox {
         }
     }
 
-    fn pass_on(&mut self, now: Micros) {
+    fn settle(&mut self, now: Micros, id: RowId, outcome: Outcome) {
+        if self.replays.flights().contains(id) {
+            self.window.sink_has_room();
+            self.actions.extend(self.replays.settle(now, id, outcome).then_some(Action::TellReplayed));
+        } else {
+            self.window.settle(now, id, outcome);
+        }
+    }
+
+    /// Returns whether the streams had settled any row.
+    fn pass_on(&mut self, now: Micros) -> bool {
+        let mut has_settled = false;
+        while let Some(effect) = self.streams.next_effect() {
+            match effect {
+                streams::Effect::Settled(id, outcome) => {
+                    has_settled = true;
+                    self.settle(now, id, outcome);
+                }
+                streams::Effect::Ready => self.restart(now),
+                streams::Effect::Order(order) => self.actions.push_back(Action::Stream(order)),
+                streams::Effect::Doubt(stream, doubt) => self.actions.push_back(Action::TellDoubt(stream, doubt)),
+            }
+        }
+        self.pass_on_from_window(now);
+        has_settled
+    }
+
+    fn pass_on_from_window(&mut self, now: Micros) {
         while let Some(effect) = self.window.next_effect() {
             match effect {
                 Effect::LeftQueue(lane, bytes) => self.reader.left_queue(lane, bytes),
@@ -390,7 +449,9 @@ impl Outbox {
                 .chain(self.replays.flights().rows())
                 .any(|row| pause.covers(&row.message.exchange)),
         };
-        let stopped_for: Vec<_> = self.orders.pauses.iter().filter(has_stopped).map(|pause| pause.number).collect();
+        let is_quiet = |pause: &&Pause| !self.streams.resending().any(|exchange| pause.covers(exchange));
+        let stopped_for: Vec<_> =
+            self.orders.pauses.iter().filter(has_stopped).filter(is_quiet).map(|pause| pause.number).collect();
         if std::mem::replace(&mut self.stopped_for, stopped_for) != self.stopped_for {
             self.lease.beat_now();
         }
@@ -398,7 +459,8 @@ impl Outbox {
 
     fn restart(&mut self, now: Micros) {
         self.window.clear();
-        self.pass_on(now);
+        self.streams.forget_waiting();
+        self.pass_on_from_window(now);
         self.reader.restart(if self.orders.pause_all() { 0 } else { self.tenure.slots });
         self.replays.restart(self.tenure.server);
         self.assign_replays();
@@ -408,6 +470,7 @@ impl Outbox {
         if self.works(now)
             && self.has_company.is_some()
             && !self.window.has_postponed(now)
+            && !self.streams.has_rows_waiting()
             && !self.replays.is_failing()
         {
             self.worked_at = now;

@@ -13,7 +13,7 @@ use super::{
     Orders, Policy, RECONNECT,
     reader::BEFORE_ALL,
     sink::{Manner, Offer, Sink},
-    window::{FRESH, Flights, Lanes, Queued},
+    window::{Flights, Lanes, Queued},
 };
 use crate::message::{DestinationId, Failure, Key, LaneId, Micros, Outcome, Reason, Row, RowId, Scope, Server};
 
@@ -199,14 +199,15 @@ impl Replays {
             let (id, route) = (head.row.ticket.id, Scope::Route.destination_of(&head.row.message));
             let must_wait = job.pass.routes.get(&route).is_some_and(|route| route.is_shut)
                 || orders.pause_of(&head.row.message.exchange).is_some();
-            let manner = Manner { follows: false, may_be_silent: job.silent.contains(&route) };
+            let manner =
+                Manner { follows: false, may_be_silent: job.silent.contains(&route), checked_at: head.checked_at };
             if self.flights.len() > 0 && self.flights.bytes() + head.bytes > self.policy.window_bytes {
                 deferred.push(lane);
                 break;
             }
             let offer = match () {
-                () if must_wait => Offer::NotBefore(now),
-                () if now - head.checked_at > FRESH || job.pass.is_cut_short => Offer::AfterItsLane,
+                () if must_wait => Offer::SetAside,
+                () if head.is_stale(now) || job.pass.is_cut_short => Offer::AfterItsLane,
                 () => sink.offer(now, &mut head.row, manner),
             };
             match offer {
@@ -220,7 +221,7 @@ impl Replays {
                     if matches!(offer, Offer::Later) { continue } else { break }
                 }
                 Offer::Refused(failure) => self.hold(lane, Some((id, failure))),
-                Offer::NotBefore(_) => self.hold(lane, None),
+                Offer::NotBefore(_) | Offer::SetAside => self.hold(lane, None),
                 Offer::AfterItsLane => self.drop_lane(lane, id),
             }
             self.lanes.give_back(lane);

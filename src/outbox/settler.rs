@@ -61,6 +61,13 @@ pub enum Release {
     Changed { id: RowId, lane: LaneId, sent_as: Option<u64> },
 }
 
+/// Counts confirms: those that it was given, and the first so many that the table knows of.
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    pub given: u64,
+    pub written: u64,
+}
+
 pub struct Settler {
     policy: Policy,
     random: fastrand::Rng,
@@ -69,6 +76,8 @@ pub struct Settler {
     records: BTreeMap<RowId, Record>,
     write_at: Micros,
     underway: Option<Write>,
+    progress: Progress,
+    given_before_write: u64,
     failures: u32,
     releases: Vec<Release>,
 }
@@ -83,6 +92,8 @@ impl Settler {
             records: BTreeMap::new(),
             write_at: 0,
             underway: None,
+            progress: Progress::default(),
+            given_before_write: 0,
             failures: 0,
             releases: Vec::new(),
         }
@@ -97,6 +108,7 @@ impl Settler {
     }
 
     pub fn confirmed(&mut self, now: Micros, row: &Row, digest: u64) {
+        self.progress.given += 1;
         let (ticket, key, has_failed) = (row.ticket, row.key, row.has_failed);
         self.start_lingering(now);
         self.take_back([Mark { ticket, key, has_failed, digest: Some(digest), refusals: 0 }], []);
@@ -141,6 +153,7 @@ impl Settler {
     /// With `is_urgent`, nothing lingers.
     pub fn next_write(&mut self, now: Micros, is_urgent: bool) -> Option<Write> {
         self.write_due_at(is_urgent).filter(|&due_at| due_at <= now)?;
+        self.given_before_write = self.progress.given;
         let mut marks = std::mem::take(&mut self.marks);
         marks.sort_unstable_by_key(|mark| mark.ticket.id);
         let records = std::mem::take(&mut self.records).into_values().collect();
@@ -166,6 +179,9 @@ impl Settler {
     pub fn written(&mut self, now: Micros, database_time: Micros, written: Written) {
         let write = self.underway.take().expect("a write is under way");
         self.failures = 0;
+        if written.refused.is_empty() {
+            self.progress.written = self.given_before_write;
+        }
         for Mark { ticket, key, digest, refusals, .. } in write.marks {
             let (id, lane) = (ticket.id, LaneId::of(ticket.id, key));
             if let Ok(place) = written.refused.binary_search_by_key(&id, |refusal| refusal.0) {
@@ -216,6 +232,10 @@ impl Settler {
         let rows = marks.map(|mark| (mark.ticket.id, mark.key, mark.has_failed));
         rows.chain(records.map(|record| (record.ticket.id, record.key, record.failure.reason == Reason::Unmarked)))
             .map(|(id, key, has_failed)| (id, LaneId::of(id, key), has_failed))
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.progress
     }
 
     pub fn is_failing(&self) -> bool {

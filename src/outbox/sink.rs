@@ -19,6 +19,8 @@ pub struct Manner {
     pub follows: bool,
     /// Its confirm may never come, and that must delay no other.
     pub may_be_silent: bool,
+    /// When the table last vouched for it.
+    pub checked_at: Micros,
 }
 
 pub enum Offer {
@@ -34,6 +36,8 @@ pub enum Offer {
     Later,
     /// Not this row for so long that it should not be kept in memory.
     NotBefore(Micros),
+    /// Not this row until the next restart.
+    SetAside,
     /// No row for now.
     Full,
     /// The others that share the sink have taken the room.

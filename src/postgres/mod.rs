@@ -9,6 +9,7 @@ mod connection;
 mod lease;
 mod mapping;
 mod marks;
+mod numbers;
 mod source;
 mod store;
 

@@ -5,7 +5,7 @@ use std::{future::poll_fn, sync::Arc};
 use anyhow::Result;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::{Clock, Signals, TICK, broker::Broker, workers::Workers};
+use super::{Clock, Signals, TICK, broker::Broker, streams::StreamLinks, workers::Workers};
 use crate::{
     message::{Micros, SECOND, duration, micros},
     outbox::{Action, Ending, Event, Outbox, Settled, share::Report},
@@ -17,6 +17,7 @@ const REPORTED_DESTINATIONS: usize = 20;
 pub struct Driver {
     pub outbox: Outbox,
     pub broker: Broker,
+    pub streams: StreamLinks,
     pub workers: Workers,
     pub telemetry: Arc<Telemetry>,
     pub traces: Option<Traces>,
@@ -51,6 +52,7 @@ impl Driver {
             tokio::select! {
                 () = poll_fn(|context| self.broker.poll(self.clock, is_flapping, context, &mut events)) => {}
                 event = self.workers.next_event() => events.push(event?),
+                news = self.streams.next_news() => events.push(Event::Stream(news)),
                 () = &mut alarm => {}
                 () = signals.next() => {
                     tracing::info!(unconfirmed = self.outbox.unconfirmed(), "stopping");
@@ -67,6 +69,9 @@ impl Driver {
             Action::Write(write) => self.workers.write(write),
             Action::Call(call) => self.workers.call(call, self.report()),
             Action::Replay(step) => self.workers.replay(step),
+            Action::Numbers(step) => self.workers.number(step),
+            Action::Stream(order) => self.streams.carry_out(order),
+            Action::TellDoubt(stream, doubt) => self.telemetry.stream_in_doubt(&stream, doubt),
             Action::TellReplayed => self.telemetry.metrics.replayed.inc(),
             Action::Hush => self.workers.hush(),
             Action::Recall(ids) => self.broker.sink().recall(now, &ids),
@@ -112,6 +117,9 @@ impl Driver {
 
     fn tick(&self, now: Micros, peak_unconfirmed: usize) {
         let (oldest_in_memory, shut) = (self.outbox.oldest_age(now).map(duration), self.outbox.shut());
+        if !self.outbox.a_stream_is_failing() {
+            self.telemetry.working(Job::Streams);
+        }
         self.telemetry.tick(Pulse { uptime: duration(now), peak_unconfirmed, oldest_in_memory, shut });
     }
 

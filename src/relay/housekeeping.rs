@@ -88,6 +88,7 @@ impl Housekeeping {
             sleep(took * 4).await;
         }
         let mut store = self.store.lock().await;
+        store.tidy_batches().await?;
         store.check_position().await?;
         store.tidy_library_tables().await
     }

@@ -4,22 +4,24 @@ mod broker;
 mod driver;
 mod housekeeping;
 mod listener;
+mod streams;
 mod workers;
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
     time::{Instant, sleep, sleep_until},
 };
 
-use self::{broker::Broker, driver::Driver, workers::Workers};
+use self::{broker::Broker, driver::Driver, streams::StreamLinks, workers::Workers};
 use crate::{
     config::{Settings, SettingsError},
     message::{Micros, duration, micros},
     outbox::{Ending, ONE_SHOT_PATIENCE, Outbox, Policy, RECONNECT},
     postgres::{SchemaError, Store},
+    stream,
     telemetry::{Job, Pulse, Telemetry, traces::Traces},
 };
 
@@ -48,8 +50,13 @@ pub async fn run(
         () = sleep_until(clock.instant(ONE_SHOT_PATIENCE)), if options.until_empty => bail!(current_errors(&telemetry)),
     };
     let policy = Policy::new(&settings, options.until_empty, store.shape().keys_are_indexed());
+    let broker_settings = settings.broker.clone();
+    let encoder = Box::new(move |row: &_, output: &mut _| stream::encode(row, &broker_settings, output));
+    // Writers' names come from this seed, so no two processes may share it.
+    let seed = getrandom::u64().map_err(|error| anyhow!("cannot get random numbers: {error}"))?;
     let driver = Driver {
-        outbox: Outbox::new(policy, fastrand::u64(..)),
+        outbox: Outbox::new(policy, &settings.streams.names, encoder, seed),
+        streams: StreamLinks::new(settings.clone(), telemetry.clone()),
         traces: settings.tracing.as_ref().map(|tracing| Traces::start(tracing, telemetry.clone())).transpose()?,
         workers: Workers::start(store, settings, telemetry.clone(), options.until_empty)?,
         telemetry: telemetry.clone(),

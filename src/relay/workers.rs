@@ -16,6 +16,7 @@ use crate::{
     outbox::{
         Call, Event, Read, ReplayStep, Sweep, Write,
         share::{Report, Slots},
+        streams::Step,
     },
     postgres::Store,
     telemetry::{Job, ReplicaReport, Telemetry},
@@ -32,6 +33,7 @@ pub struct Workers {
     writes: mpsc::Sender<Write>,
     calls: mpsc::Sender<(Call, Report)>,
     replay_steps: mpsc::Sender<ReplayStep>,
+    stream_steps: mpsc::Sender<Step>,
     slots: watch::Sender<Slots>,
     events: mpsc::Receiver<Event>,
     inserted: Arc<Notify>,
@@ -78,6 +80,7 @@ impl Workers {
             reads: serve(&mut tasks, reader, &sender, &telemetry, read),
             writes: serve(&mut tasks, writer, &sender, &telemetry, write),
             replay_steps: serve(&mut tasks, store.of_published(), &sender, &telemetry, replay),
+            stream_steps: serve(&mut tasks, store.another(), &sender, &telemetry, number),
             calls: serve(&mut tasks, store, &sender, &telemetry, call),
             sweeps,
             slots,
@@ -108,6 +111,10 @@ impl Workers {
 
     pub fn replay(&self, step: ReplayStep) {
         let _ = self.replay_steps.try_send(step);
+    }
+
+    pub fn number(&self, step: Step) {
+        let _ = self.stream_steps.try_send(step);
     }
 
     pub fn hush(&self) {
@@ -164,6 +171,10 @@ async fn write(store: &mut Store, telemetry: &Telemetry, write: Write) -> Event 
 
 async fn replay(store: &mut Store, telemetry: &Telemetry, step: ReplayStep) -> Event {
     Event::Replayed(telemetry.report(Job::Replaying, store.replay_step(&step).await))
+}
+
+async fn number(store: &mut Store, telemetry: &Telemetry, step: Step) -> Event {
+    Event::Numbers(store.stream_step(&step).await.inspect_err(|error| telemetry.failing(Job::Streams, error)).ok())
 }
 
 async fn call(store: &mut Store, telemetry: &Telemetry, (call, report): (Call, Report)) -> Event {

@@ -35,11 +35,12 @@ pub struct Metrics {
     pub paused_rows: IntGauge,
     pub replayed: IntCounter,
     pub replay_rows_left: IntGauge,
+    pub stream_doubts: IntCounter,
     pub exchanges: Exchanges,
 }
 
 impl Metrics {
-    pub const SHUT_REASONS: [Reason; 3] = [Reason::Nacked, Reason::Rejected, Reason::Timeout];
+    pub const SHUT_REASONS: [Reason; 4] = [Reason::Nacked, Reason::Rejected, Reason::Timeout, Reason::Unavailable];
 
     pub fn new(max_unconfirmed: usize) -> Self {
         let registry = Registry::new();
@@ -81,6 +82,10 @@ impl Metrics {
             paused_rows: gauge("outbox_paused_rows", "Pending rows that wait for a pause"),
             replayed: counter("outbox_replayed_total", "Published rows that a replay has sent again"),
             replay_rows_left: gauge("outbox_replay_rows_left", "Rows that replays have yet to send"),
+            stream_doubts: counter(
+                "outbox_stream_doubts_total",
+                "Times that a stream may not have got each row exactly once",
+            ),
             exchanges: Exchanges::new(&registry),
             registry,
         };

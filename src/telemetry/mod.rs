@@ -20,6 +20,7 @@ use crate::{
     outbox::{
         Orders, Pause,
         share::{self, Replica},
+        streams::Doubt,
     },
     postgres::Survey,
 };
@@ -43,6 +44,7 @@ pub enum Job {
     Checking,
     Pruning,
     Replaying,
+    Streams,
     Tracing,
 }
 
@@ -153,7 +155,9 @@ impl Telemetry {
         let error = format!("{error:#}");
         let mut board = self.board();
         // These jobs wait for the same server, so they would only repeat its error.
-        let is_echo = job > Job::Database && job != Job::Tracing && board.errors.contains_key(&Job::Database);
+        let is_echo = job > Job::Database
+            && ![Job::Streams, Job::Tracing].contains(&job)
+            && board.errors.contains_key(&Job::Database);
         if !is_echo && board.throttle.admits(&error) {
             tracing::error!(?job, error, "failing; the relay keeps trying");
         }
@@ -199,6 +203,23 @@ impl Telemetry {
             let exchange = exchange.as_deref().map_or("*".into(), exchanges::label_of);
             let labels = [&exchange, paused_by, reason.as_deref().unwrap_or_default()];
             self.metrics.pause_start.with_label_values(&labels).set(paused_at.as_second());
+        }
+    }
+
+    pub fn stream_in_doubt(&self, stream: &str, doubt: Doubt) {
+        self.metrics.stream_doubts.inc();
+        let what = match doubt {
+            Doubt::NewHistory => "the database was restored or promoted, so its latest rows may be in the stream twice",
+            Doubt::StreamIsAhead => {
+                "the stream has rows that the database has no record of sending, so they may be in it twice"
+            }
+            Doubt::StreamIsBehind => {
+                "the stream lacks rows that it confirmed: it was made anew or lost data; see `outbox-relay replay`"
+            }
+            Doubt::Unsendable => "some numbered rows cannot be sent as they were, so they may be in the stream twice",
+        };
+        if self.should_log(&format!("{stream}: {what}")) {
+            tracing::warn!(stream, "{what}");
         }
     }
 

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::{cursor::BEFORE_ALL, request::Refill};
 use crate::{
-    message::{Key, RowId},
+    message::{Key, Row, RowId},
     outbox::Policy,
 };
 
@@ -41,6 +41,8 @@ struct Feed {
     /// The key's rows above this id are still to be read.
     behind: Option<RowId>,
     refill_rows: usize,
+    /// Its latest row is for a stream, so it drains as fast as it is fed.
+    is_streamed: bool,
     is_hungry: bool,
     /// Cleared when the read under way is overtaken by events.
     is_being_read: bool,
@@ -103,12 +105,12 @@ impl Keys {
         self.feeds.get(&key).is_some_and(|feed| feed.is_being_read)
     }
 
-    pub fn queued(&mut self, key: Option<Key>, bytes: usize) {
-        self.tally(key, |tally| tally.add(Tally { rows: 1, bytes }));
+    pub fn queued(&mut self, row: &Row) {
+        self.tally(row.key, |tally| tally.add(Tally { rows: 1, bytes: row.bytes() }), Some(row.track.is_some()));
     }
 
     pub fn left_queue(&mut self, key: Option<Key>, bytes: usize) {
-        self.tally(key, |tally| tally.subtract(Tally { rows: 1, bytes }));
+        self.tally(key, |tally| tally.subtract(Tally { rows: 1, bytes }), None);
     }
 
     /// Notes that the key has unread rows above `after`, or anywhere if it was parked.
@@ -140,15 +142,14 @@ impl Keys {
 
     /// Picks the reads by key to make next, for about `rows` rows in all.
     pub fn next_refills(&mut self, mut rows: usize) -> Vec<Refill> {
-        let depth = self.refill_depth();
-        let mut refills = Vec::new();
+        let (policy, keys_behind, mut refills) = (self.policy, self.keys_behind, Vec::new());
         while rows > 0
             && let Some(key) = self.hungry.pop_front()
         {
             self.change(key, |feed| {
                 (feed.is_hungry, feed.is_being_read) = (false, feed.behind.is_some());
                 if let Some(after) = feed.behind {
-                    let room = depth.saturating_sub(feed.queued.rows);
+                    let room = Self::refill_depth(&policy, keys_behind, feed).saturating_sub(feed.queued.rows);
                     let limit = feed.refill_rows.min(room).max(FIRST_REFILL_ROWS).min(rows);
                     rows -= limit;
                     refills.push(Refill { key, after, limit });
@@ -158,25 +159,28 @@ impl Keys {
         refills
     }
 
-    fn tally(&mut self, key: Option<Key>, edit: impl FnOnce(&mut Tally)) {
+    fn tally(&mut self, key: Option<Key>, edit: impl FnOnce(&mut Tally), is_streamed: Option<bool>) {
         match key {
-            Some(key) => self.change(key, |feed| edit(&mut feed.queued)),
+            Some(key) => self.change(key, |feed| {
+                edit(&mut feed.queued);
+                feed.is_streamed = is_streamed.unwrap_or(feed.is_streamed);
+            }),
             None => edit(&mut self.scanned),
         }
     }
 
     fn has_room(&self, feed: &Feed) -> bool {
-        feed.queued.rows < self.policy.lane_rows && feed.queued.bytes < self.policy.lane_bytes
+        feed.is_streamed || (feed.queued.rows < self.policy.lane_rows && feed.queued.bytes < self.policy.lane_bytes)
     }
 
     /// Keys that are behind share one budget, so that many of them can move in parallel.
-    fn refill_depth(&self) -> usize {
-        (2 * self.policy.read_ahead_rows / self.keys_behind.max(1)).min(self.policy.lane_rows).max(FIRST_REFILL_ROWS)
+    fn refill_depth(policy: &Policy, keys_behind: usize, feed: &Feed) -> usize {
+        let most = if feed.is_streamed { usize::MAX } else { policy.lane_rows };
+        (2 * policy.read_ahead_rows / keys_behind.max(1)).min(most).max(FIRST_REFILL_ROWS)
     }
 
     /// Every change to a feed goes through here, which keeps the tallies and the queue in step.
     fn change(&mut self, key: Key, edit: impl FnOnce(&mut Feed)) {
-        let depth = self.refill_depth();
         let feed = self.feeds.entry(key).or_default();
         if feed.behind.is_some() { &mut self.refilled } else { &mut self.scanned }.subtract(feed.queued);
         self.keys_behind -= usize::from(feed.behind.is_some());
@@ -185,8 +189,11 @@ impl Keys {
 
         if feed.behind.is_some() { &mut self.refilled } else { &mut self.scanned }.add(feed.queued);
         self.keys_behind += usize::from(feed.behind.is_some());
-        let runs_low = feed.queued.rows <= depth / 2 && feed.queued.bytes <= self.policy.lane_bytes / 2;
-        if feed.behind.is_some() && runs_low && !feed.is_hungry && !feed.is_being_read {
+        let runs_low = |feed: &Feed| {
+            feed.queued.rows <= Self::refill_depth(&self.policy, self.keys_behind, feed) / 2
+                && feed.queued.bytes <= self.policy.lane_bytes / 2
+        };
+        if feed.behind.is_some() && runs_low(feed) && !feed.is_hungry && !feed.is_being_read {
             feed.is_hungry = true;
             self.hungry.push_back(key);
         }

@@ -222,7 +222,7 @@ impl Reader {
 
     fn admit(&mut self, intake: &mut Intake, row: Box<Row>) {
         self.known.admit(row.ticket);
-        self.progress.keys.queued(row.key, row.bytes());
+        self.progress.keys.queued(&row);
         intake.findings.push(Finding::Due(row, intake.asked_at));
     }
 }

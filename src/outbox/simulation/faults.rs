@@ -2,6 +2,7 @@
 
 use super::{
     DATABASE_EPOCH, Edits, Health, ROUTES, World,
+    streams::STREAM_ROUTES,
     table::{Nature, Stored, Transaction},
 };
 use crate::{
@@ -32,8 +33,15 @@ impl World {
             };
             // Most keys keep to one route, or a bad route would soon hold them all.
             let route = key.filter(|_| self.random.u8(..50) > 0).map_or(self.random.usize(..), |key| key as usize);
+            let is_streamed = self.scenario.has_streams && STREAM_ROUTES.contains(&(route % ROUTES));
+            let nature = if is_streamed && !matches!(nature, Nature::Invalid | Nature::Unmarkable) {
+                Nature::Good
+            } else {
+                nature
+            };
             self.serials += 1;
             let row = Stored {
+                is_streamed,
                 serial: self.serials,
                 content: self.serials,
                 version: 0,
@@ -121,7 +129,7 @@ impl World {
         let (scenario, index) = (self.scenario, self.random.usize(..self.replicas.len()));
         let (now, until) = (self.now, self.now + self.random.i64(0..6 * SECOND));
         let replica = &mut self.replicas[index];
-        match self.random.u8(..13) {
+        match self.random.u8(..15) {
             0 | 1 if scenario.has_bad_routes => {
                 let health =
                     *self.random.choice(&[Health::Well, Health::Full, Health::Silent, Health::Forbidden]).unwrap();
@@ -136,7 +144,7 @@ impl World {
             4 if scenario.reuses_ids => self.fail_over(),
             5 if scenario.reuses_ids => self.standby = self.table.clone(),
             _ if !scenario.has_outages => {}
-            6 => self.replicas[index] = self.new_replica(),
+            6 => self.replace_replica(index),
             7 => {
                 replica.wire.hang_up(now, &Fate::ConnectionLost);
                 replica.connects_at = if self.random.bool() { until } else { now };
@@ -149,6 +157,11 @@ impl World {
                 replica.wire.events.push(Event::Sink(SinkState::Blocked));
             }
             12 => self.drops_connections_until = until,
+            13 => STREAM_ROUTES.into_iter().for_each(|route| self.change_leader(route)),
+            // Postgres crashes, and comes back with all that was committed.
+            14 if scenario.has_streams => {
+                (self.table.server, self.table.open, self.table.roster) = (self.table.server + 1, vec![], vec![])
+            }
             _ => {}
         }
     }
@@ -180,6 +193,9 @@ impl World {
         // Route 0 is forbidden with its whole exchange, and the others by their routing keys.
         if self.routes[route].health != health {
             self.routes[route] = super::Route { health, since: self.now, refusals: 0 };
+            if health != Health::Silent {
+                self.change_leader(route);
+            }
         }
     }
 
@@ -196,7 +212,7 @@ impl World {
     /// The standby lacks the latest rows and marks, and gives their ids and versions out again.
     fn fail_over(&mut self) {
         let mut promoted = self.standby.clone();
-        promoted.server = self.table.server + 1;
+        (promoted.server, promoted.history) = (self.table.server + 1, self.table.history + 1);
         (promoted.open, promoted.roster, promoted.changes) = Default::default();
         self.old_primary = std::mem::replace(&mut self.table, promoted);
         self.promises.failed_over(&self.table);

@@ -6,6 +6,7 @@
 mod faults;
 mod promises;
 mod replica;
+mod streams;
 mod table;
 mod wire;
 
@@ -46,6 +47,7 @@ struct Scenario {
     reuses_ids: bool,
     has_pauses: bool,
     has_replays: bool,
+    has_streams: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -73,6 +75,7 @@ struct World {
     standby: Table,
     old_primary: Table,
     routes: [Route; ROUTES],
+    streams: streams::Broker,
     drops_connections_until: Micros,
     ids_reused_at: Micros,
     replicas: Vec<Replica>,
@@ -125,6 +128,7 @@ impl Scenario {
             has_handovers,
             reuses_ids,
             has_pauses: random.u8(..3) == 0,
+            has_streams: random.bool(),
             has_replays: random.u8(..3) == 0,
         }
     }
@@ -143,6 +147,7 @@ impl World {
             old_primary: table.clone(),
             table,
             routes: Default::default(),
+            streams: streams::Broker::default(),
             drops_connections_until: 0,
             ids_reused_at: Micros::MIN,
             replicas: Vec::new(),
@@ -157,7 +162,9 @@ impl World {
     /// Moves on by a moment if anything is under way, and otherwise to the next deadline or `latest`.
     fn step(&mut self, latest: Micros) {
         let next = self.replicas.iter().map(|replica| replica.next_moment(self.now)).fold(latest, Micros::min);
-        self.now = next.max(self.now + self.random.i64(1..MILLISECOND));
+        self.now =
+            if self.streams_are_busy() { self.now } else { next }.max(self.now + self.random.i64(1..MILLISECOND));
+        self.step_streams();
         for index in 0..self.replicas.len() {
             self.step_replica(index);
         }
@@ -195,7 +202,8 @@ impl World {
             let routes = self.routes;
             // A row that was deleted while a silent queue had it still keeps its id and its key waiting.
             let unconfirmed = self.replicas.iter().flat_map(|replica| replica.wire.unconfirmed());
-            let unconfirmed = unconfirmed.map(|publish| (publish.id, &self.promises.contents[&publish.content]));
+            let unconfirmed = unconfirmed.map(|publish| (publish.id, publish.content)).chain(self.streams.unread());
+            let unconfirmed = unconfirmed.map(|(id, content)| (id, &self.promises.contents[&content]));
             let swallowed: Vec<_> = unconfirmed.filter(|(_, row)| routes[row.route].health == Health::Silent).collect();
             let is_excused = |id, row: &Stored| {
                 routes[row.route].health != Health::Well

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{
-    Scenario,
+    Edits, Scenario,
     table::{Nature, Stored, Table},
 };
 use crate::{
@@ -59,7 +59,8 @@ impl Promises {
     pub fn delivered(&mut self, scenario: &Scenario, table: &Table, content: u64) {
         let row = &self.contents[&content];
         let place = table.rows.iter().find(|(_, stored)| stored.serial == row.serial).map(|(id, _)| *id);
-        let may_be_overtaken = scenario.policy.pipelined && (scenario.has_bad_rows || scenario.has_bad_routes);
+        let may_be_overtaken =
+            scenario.policy.pipelined && (scenario.has_bad_rows || scenario.has_bad_routes) && !row.is_streamed;
         if let Some(id) = place.filter(|_| row.key.is_some() && !may_be_overtaken) {
             let is_skipped =
                 |earlier: &Stored| earlier.key == row.key && !self.out_of_the_way.contains(&earlier.serial);
@@ -79,6 +80,8 @@ impl Promises {
             scenario.has_outages || scenario.has_bad_rows || scenario.has_bad_routes || scenario.reuses_ids;
         let may_be_resent = self.touched.contains(&row.serial) && (scenario.has_handovers || scenario.replicas > 1);
         assert!(*copies == 1 || has_faults || may_be_resent, "promise 2: {row:?} was repeated with no fault");
+        let may_be_new = scenario.reuses_ids || scenario.edits == Edits::Any || row.replay.is_some();
+        assert!(*copies == 1 || !row.is_streamed || may_be_new, "promise 2: {row:?} is in its stream twice");
     }
 
     pub fn check_risk(scenario: &Scenario, unconfirmed: &[usize], at_risk: usize) {

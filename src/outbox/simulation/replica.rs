@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::{
-    DATABASE_EPOCH, Health, Promises, World,
+    DATABASE_EPOCH, Health, Promises, World, streams,
     table::Nature,
     wire::{Publish, Wire},
 };
@@ -55,8 +55,10 @@ impl Replica {
 
 impl World {
     pub(super) fn new_replica(&mut self) -> Replica {
+        let names: Vec<_> =
+            streams::NAMES.map(String::from).into_iter().filter(|_| self.scenario.has_streams).collect();
         Replica {
-            outbox: Outbox::new(self.scenario.policy, self.random.u64(..)),
+            outbox: Outbox::new(self.scenario.policy, &names, Box::new(streams::encode), self.random.u64(..)),
             wire: Wire::new(self.scenario.policy.backoff.initial),
             statements: Vec::new(),
             at_risk: HashSet::new(),
@@ -69,6 +71,11 @@ impl World {
             reads_fail_until: 0,
             writes_fail_until: 0,
         }
+    }
+
+    pub(super) fn replace_replica(&mut self, index: usize) {
+        self.replicas[index] = self.new_replica();
+        self.streams.links.iter_mut().for_each(|link| _ = link.replica.take_if(|owner| *owner == index));
     }
 
     pub(super) fn step_replica(&mut self, index: usize) {
@@ -116,11 +123,12 @@ impl World {
         while let Some(action) = self.replicas[index].outbox.next_action() {
             match action {
                 Action::Recall(ids) => self.replicas[index].wire.blame.recall(now, &ids),
-                Action::Hush | Action::Serve(_) | Action::Tell(_) | Action::TellReplayed => {}
+                Action::Hush | Action::Serve(_) | Action::Tell(_) | Action::TellReplayed | Action::TellDoubt(..) => {}
+                Action::Stream(order) => self.carry_out(index, order),
                 Action::Exit(ending) => {
                     let may_be_stuck = scenario.has_outages || scenario.has_bad_routes || scenario.reuses_ids;
                     assert!(ending == Ending::Stopped || may_be_stuck, "promise 2: a clean stop ended as {ending:?}");
-                    return self.replicas[index] = self.new_replica();
+                    return self.replace_replica(index);
                 }
                 statement => {
                     let at = now + self.latency();
@@ -164,6 +172,7 @@ impl World {
                 }
                 Event::Replayed(table.replay_step(step).filter(|_| is_heard))
             }
+            Action::Numbers(step) => Event::Numbers(table.stream_step(now, step).filter(|_| is_heard)),
             Action::Call(call) => Event::Renewed(table.call(now, call, scenario.partitions).filter(|_| is_heard)),
             Action::Write(write) => {
                 for record in write.records.iter().filter(|_| write.server == table.server) {

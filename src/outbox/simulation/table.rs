@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::streams::{NAMES, STREAM_ROUTES, StoredNumber, StoredWriter};
 use crate::{
     message::{Key, LaneId, Message, Micros, Reason, Row, RowId, Server, Ticket, Version},
     outbox::{
@@ -37,6 +38,7 @@ pub struct Stored {
     pub replay: Option<ReplayNumber>,
     pub key: Option<Key>,
     pub route: usize,
+    pub is_streamed: bool,
     pub bytes: usize,
     pub nature: Nature,
     pub available_at: Micros,
@@ -52,7 +54,11 @@ impl Stored {
 
     /// Route 0 has an exchange to itself.
     pub fn exchange(&self) -> String {
-        if self.nature == Nature::MissingExchange { "missing".into() } else { self.route.min(1).to_string() }
+        match self.nature {
+            _ if self.is_streamed => if self.route == STREAM_ROUTES[0] { "" } else { NAMES[1] }.into(),
+            Nature::MissingExchange => "missing".into(),
+            _ => self.route.min(1).to_string(),
+        }
     }
 
     /// `None` if it is dead.
@@ -72,6 +78,9 @@ pub struct Transaction {
 pub struct Table {
     pub server: Server,
     pub files: i64,
+    pub history: u32,
+    pub writers: Vec<StoredWriter>,
+    pub numbers: Vec<StoredNumber>,
     pub rows: BTreeMap<RowId, Stored>,
     pub open: Vec<Transaction>,
     pub last_id: RowId,
@@ -255,13 +264,20 @@ impl Table {
             Some(_) => Standing::Due(Box::new(Row {
                 ticket,
                 key: row.key,
+                track: None,
                 attempts,
                 has_failed: record.is_some(),
                 due_since: None,
                 defect: (row.nature == Nature::Invalid).then(|| "invalid".into()),
                 message: Message {
                     exchange: row.exchange(),
-                    routing_key: if row.route < 7 { row.route.to_string() } else { "alone".into() },
+                    routing_key: match row.route {
+                        _ if row.is_streamed => NAMES[0].into(),
+                        7 => "alone".into(),
+                        route => route.to_string(),
+                    },
+                    message_id: row.serial.to_string(),
+                    ordering_key: row.key.map(|key| key.to_string()),
                     body: vec![0; row.bytes],
                     ttl_ms: Some(row.content as i64),
                     ..Message::default()

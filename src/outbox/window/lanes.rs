@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use crate::message::{LaneId, Micros, Row};
+use crate::message::{LaneId, MILLISECOND, Micros, Row, Track};
 
 pub struct Queued {
     pub row: Box<Row>,
@@ -13,10 +13,19 @@ pub struct Queued {
     pub checked_at: Micros,
 }
 
+impl Queued {
+    /// Promise 6 allows a second. A sink needs a moment to write, and a stream's row a commit before that.
+    pub fn is_stale(&self, now: Micros) -> bool {
+        now - self.checked_at > if self.row.track.is_some() { 600 } else { 900 } * MILLISECOND
+    }
+}
+
 #[derive(Default)]
 struct Lane {
     queue: VecDeque<Queued>,
     unconfirmed: usize,
+    /// Of the unconfirmed rows.
+    track: Option<Track>,
     /// Nothing more is sent until every unconfirmed row of the lane is settled.
     is_stalled: bool,
     /// It was cut while rows were unconfirmed, so their outcomes may come in any order.
@@ -96,6 +105,7 @@ impl Lanes {
     pub fn pop_head(&mut self, id: LaneId, stalls: bool) -> Queued {
         let head = self.change(id, |lane| {
             lane.unconfirmed += 1;
+            lane.track = lane.queue.front().and_then(|head| head.row.track);
             (lane.is_stalled, lane.is_listed) = (stalls, false);
             lane.queue.pop_front().expect("the caller has seen the head")
         });
@@ -107,11 +117,15 @@ impl Lanes {
         self.change(id, |lane| lane.unconfirmed -= 1);
     }
 
-    /// Empties the lane. Also returns whether it was cut before, with rows unconfirmed since.
+    /// Empties the lane. Also returns whether it was cut before, and may have had several rows unconfirmed since.
     pub fn cut(&mut self, id: LaneId) -> (VecDeque<Queued>, bool) {
+        let pipelined = self.pipelined;
         let (queue, was_cut) = self.change(id, |lane| {
             lane.is_stalled = true;
-            (std::mem::take(&mut lane.queue), std::mem::replace(&mut lane.was_cut, true))
+            (
+                std::mem::take(&mut lane.queue),
+                std::mem::replace(&mut lane.was_cut, true) && (pipelined || lane.track.is_some()),
+            )
         });
         self.bytes -= queue.iter().map(|queued| queued.bytes).sum::<usize>();
         (queue, was_cut)
@@ -135,8 +149,10 @@ impl Lanes {
 }
 
 impl Lane {
-    /// One unconfirmed row for each key is what keeps order when the broker refuses a message.
+    /// One unconfirmed row for each key is what keeps order when the broker refuses a message. A stream
+    /// refuses none, and takes them in the order of their numbers.
     fn may_send(&self, pipelined: bool) -> bool {
-        self.unconfirmed == 0 || (pipelined && !self.is_stalled)
+        let is_on_track = self.queue.front().is_some_and(|head| head.row.track == self.track);
+        self.unconfirmed == 0 || (is_on_track && (pipelined || self.track.is_some()) && !self.is_stalled)
     }
 }

@@ -25,10 +25,7 @@ use super::{
     Orders, Policy,
     sink::{Manner, Offer, Sink},
 };
-use crate::message::{DestinationId, Failure, LaneId, MILLISECOND, Micros, Outcome, Reason, Row, RowId, Shut, Ticket};
-
-/// Promise 6 allows a second, and the sink needs a moment to write.
-pub const FRESH: Micros = 900 * MILLISECOND;
+use crate::message::{DestinationId, Failure, LaneId, Micros, Outcome, Reason, Row, RowId, Shut, Ticket};
 
 /// When a lane that was cut is worth reading again.
 #[derive(Clone, Copy)]
@@ -81,8 +78,8 @@ pub struct Window {
     /// A row for an open destination found no room.
     is_full: bool,
     postponed_until: Micros,
-    /// How many the reader has been told to remember.
-    paused_lanes: usize,
+    /// Those that wait for a stream or for the end of a pause, as far as the reader has been told to remember them.
+    lanes_left: usize,
     effects: VecDeque<Effect>,
 }
 
@@ -99,7 +96,7 @@ impl Window {
             being_checked: Vec::new(),
             is_full: false,
             postponed_until: 0,
-            paused_lanes: 0,
+            lanes_left: 0,
             effects: VecDeque::new(),
         }
     }
@@ -121,7 +118,7 @@ impl Window {
             self.lanes.give_back(lane);
         }
         self.destinations.forget_lanes();
-        self.paused_lanes = 0;
+        self.lanes_left = 0;
     }
 
     /// What is queued in this lane may no longer be true.
@@ -155,10 +152,7 @@ impl Window {
             };
             if orders.pause_of(&head.row.message.exchange).is_some() {
                 let first = head.row.ticket;
-                self.paused_lanes += 1;
-                let has_room = self.paused_lanes <= self.policy.waiting_lanes;
-                self.cut(lane, if has_room { Until::Reopened(first) } else { Until::Retry });
-                self.lanes.give_back(lane);
+                self.leave_until_restart(lane, first);
                 continue;
             }
             let has_room = self.flights.len() + unwritten < 2 * window;
@@ -194,12 +188,13 @@ impl Window {
                 self.is_full = true;
                 return self.lanes.put_first(lane);
             }
-            if now - head.checked_at > FRESH {
+            if head.is_stale(now) {
                 self.stale.push(lane);
                 continue;
             }
             let digest = head.row.message.digest();
-            let manner = Manner { follows, may_be_silent: probed_for == Some(Reason::Timeout) };
+            let manner =
+                Manner { follows, may_be_silent: probed_for == Some(Reason::Timeout), checked_at: head.checked_at };
             match sink.offer(now, &mut head.row, manner) {
                 Offer::Taken { is_apart } => {
                     let Queued { row, bytes, .. } = self.lanes.pop_head(lane, is_apart);
@@ -213,6 +208,10 @@ impl Window {
                     self.fail(row, failure, 0);
                 }
                 Offer::AfterItsLane => self.lanes.stall(lane),
+                Offer::SetAside => {
+                    let first = head.row.ticket;
+                    self.leave_until_restart(lane, first);
+                }
                 Offer::Later => self.deferred.push(lane),
                 Offer::NotBefore(at) => {
                     self.postponed_until = self.postponed_until.max(at);
@@ -363,6 +362,15 @@ impl Window {
         self.effects.push_back(Effect::Failed { row, failure, blame, took });
     }
 
+    fn leave_until_restart(&mut self, lane: LaneId, first: Ticket) {
+        self.lanes_left += 1;
+        self.cut(
+            lane,
+            if self.lanes_left <= self.policy.waiting_lanes { Until::Reopened(first) } else { Until::Retry },
+        );
+        self.lanes.give_back(lane);
+    }
+
     fn set_aside(&mut self, lane: LaneId, gate: DestinationId, first: Ticket) {
         let until = self.wait_at(gate, lane, first);
         self.cut(lane, until);
@@ -374,7 +382,7 @@ impl Window {
 
     fn cut(&mut self, lane: LaneId, until: Until) {
         // An earlier row of a pipelined lane may have been dropped, and must not wait for a later one.
-        let was_cut = self.drop_queue(lane) && self.policy.pipelined;
+        let was_cut = self.drop_queue(lane);
         self.effects.push_back(Effect::Cut(lane, if was_cut { Until::Now } else { until }));
     }
 

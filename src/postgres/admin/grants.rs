@@ -6,9 +6,11 @@ use crate::{config::Settings, postgres::Shape};
 
 type Privileges = (&'static str, &'static [&'static str]);
 
-const OF_A_RELAY: [Privileges; 9] = [
+const OF_A_RELAY: [Privileges; 11] = [
     ("failures", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
     ("replicas", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
+    ("stream_writers", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
+    ("stream_batches", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
     ("control", &["SELECT"]),
     ("schema_migrations", &["SELECT"]),
     ("pauses", &["SELECT"]),

@@ -84,6 +84,11 @@ impl Session {
         self.script(&statement.inline(arguments)).await
     }
 
+    /// Like `query`, on plans that stay on the indexes. It may be several statements.
+    pub async fn query_on_indexes(&mut self, statement: &Statement, arguments: &[Literal]) -> Result<Vec<PgRow>> {
+        self.script(&format!("{INDEX_PLANS}{}", statement.inline(arguments))).await
+    }
+
     /// Runs statements as one transaction.
     pub async fn script(&mut self, sql: &str) -> Result<Vec<PgRow>> {
         self.bare(format!("{}{sql}", self.settings())).await

@@ -89,6 +89,10 @@ impl Literal {
         }
         Self(format!("{}}}'", text.trim_end_matches(',')))
     }
+
+    pub fn words<'a>(words: impl IntoIterator<Item = &'a str>) -> Self {
+        Self(format!("ARRAY[{}]::text[]", words.into_iter().map(quoted).collect::<Vec<_>>().join(",")))
+    }
 }
 
 impl From<&str> for Literal {

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use super::shape::Shape;
 use crate::{
     config::{COLUMNS, Settings},
+    message::MAX_KEY_BYTES,
     postgres::connection::{SERVER, quoted, render},
 };
 
@@ -47,9 +48,15 @@ impl<'a> Sql<'a> {
             "CASE WHEN _toucher = '0' THEN false
                   ELSE {schema}.is_withdrawn(_id, _version, _toucher, (SELECT {schema}.withdrawals_are_open())) END"
         );
+        let exchange = format!("coalesce({}, {})", holes["exchange"], quoted(&settings.broker.exchange));
+        let partition_key = format!(
+            "CASE WHEN coalesce(_new_exchange, {exchange}) <> '' OR {} THEN left({}, {MAX_KEY_BYTES} + 1) END",
+            shape.is_of_published, holes["ordering_key"]
+        );
         holes.extend([
             ("files", format!("hashtextextended(concat_ws(' ', {}), 0)", files.join(", "))),
             ("key_hash", format!("hashtextextended({}, 0)", holes["ordering_key"])),
+            ("partition_key", if settings.streams.names.is_empty() { "NULL::text".into() } else { partition_key }),
             ("server", SERVER.into()),
             ("is_withdrawn", if table.is_adopted || shape.is_of_published { "false".into() } else { is_withdrawn }),
             ("drawn", shape.drawn.clone()),

@@ -33,6 +33,10 @@ impl Store {
         Ok(page)
     }
 
+    pub async fn page_in_order_of(&mut self, ids: &[RowId], max_bytes: usize) -> Result<Page> {
+        self.read_page(statement_for(&Choice::Ids(ids.into())), Slots::MAX, max_bytes).await
+    }
+
     /// Those of these sorted ids whose rows still have these stamps.
     pub(super) async fn stamped_page(&mut self, ids: &[RowId], stamps: &[i64], max_bytes: usize) -> Result<Page> {
         let [ids, stamps] = [ids, stamps].map(|numbers| Literal::array(numbers.iter().copied()));
@@ -143,6 +147,7 @@ impl Store {
             reply_to: fields.take()?,
             priority: fields.take()?,
             ttl_ms: fields.take()?,
+            ordering_key: fields.take()?,
             headers,
             created_at,
             original: None,
