@@ -18,5 +18,5 @@ pub use self::{
     encode::{APP_ID_PREFIX, DEFAULT_FRAME_MAX, encode, headers_of},
     link::Link,
     publisher::{Notice, Publisher},
-    topology::{Inspection, exchange_exists, inspect},
+    topology::{Inspection, exchange_exists, inspect, is_stream},
 };

@@ -134,6 +134,17 @@ pub async fn exchange_exists(connection: &Connection, name: &str) -> Result<bool
     is_found(channel.exchange_declare(name, ExchangeKind::Direct, options, FieldTable::default()).await)
 }
 
+/// AMQP has no way to ask, but declaring a queue that exists as a stream shows whether it is one.
+pub async fn is_stream(connection: &Connection, name: &str) -> Result<bool> {
+    if name.is_empty() || !queue_exists(connection, name).await? {
+        return Ok(false);
+    }
+    let queue = Queue { name: name.into(), kind: Some("stream".into()), arguments: Map::new() };
+    let refusal = Declaration::Queue(&queue).make(&connection.channel().await?).await.err();
+    let of_streams = ["arg 'x-max-age'", "arg 'x-stream-", "arg 'x-initial-cluster-size'"];
+    Ok(refusal.is_none_or(|refusal| of_streams.iter().any(|argument| refusal.to_string().contains(argument))))
+}
+
 async fn queue_exists(connection: &Connection, name: &str) -> Result<bool> {
     let (name, options) = (ShortString::try_new(name)?, QueueDeclareOptions { passive: true, ..Default::default() });
     is_found(connection.channel().await?.queue_declare(name, options, FieldTable::default()).await.map(drop))

@@ -7,6 +7,6 @@ mod locate;
 
 pub use self::{
     encode::encode,
-    link::serve,
+    link::{check_writable, serve},
     locate::look,
 };

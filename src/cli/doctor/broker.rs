@@ -2,13 +2,13 @@
 
 use tokio::time::timeout;
 
-use super::{Findings, Level};
+use super::{Addressed, Findings, Level, streams};
 use crate::{
     amqp::{Connection, Inspection, exchange_exists, inspect},
     config::{BrokerNode, Settings},
 };
 
-pub async fn check_broker(findings: &mut Findings, settings: &Settings, exchanges: &[String]) {
+pub async fn check_broker(findings: &mut Findings, settings: &Settings, addressed: &Addressed) {
     let broker = &settings.broker;
     let nodes = BrokerNode::all(&broker.endpoint).unwrap_or_default();
     let mut connections = Vec::new();
@@ -26,7 +26,8 @@ pub async fn check_broker(findings: &mut Findings, settings: &Settings, exchange
     }
     if let Some(connection) = connections.first_mut() {
         let checks = async {
-            check_exchanges(findings, settings, connection, exchanges).await;
+            check_exchanges(findings, settings, connection, &addressed.exchanges).await;
+            streams::find_unlisted(findings, settings, connection, &addressed.destinations).await;
             check_topology(findings, settings, connection).await;
             connection.alarm().await
         };

@@ -2,6 +2,7 @@
 
 mod broker;
 mod messages;
+mod streams;
 
 use std::{
     path::{Path, PathBuf},
@@ -78,8 +79,9 @@ pub async fn execute(settings: Result<Arc<Settings>, SettingsError>, arguments: 
     match &settings {
         Ok(settings) => {
             findings.ok("settings", "valid");
-            let exchanges = check_database(&mut findings, settings, definitions.as_deref()).await.unwrap_or_default();
-            broker::check_broker(&mut findings, settings, &exchanges).await;
+            let addressed = check_database(&mut findings, settings, definitions.as_deref()).await.unwrap_or_default();
+            broker::check_broker(&mut findings, settings, &addressed).await;
+            streams::check_listed(&mut findings, settings).await;
         }
         Err(SettingsError(problems)) => {
             problems
@@ -102,12 +104,19 @@ pub async fn execute(settings: Result<Arc<Settings>, SettingsError>, arguments: 
     Ok(ExitCode::from(if settings.is_err() { 2 } else { u8::from(faults > 0) }))
 }
 
-/// Returns the exchanges that pending rows name.
+/// What the rows are addressed to.
+#[derive(Default)]
+struct Addressed {
+    /// By the unpublished ones.
+    exchanges: Vec<String>,
+    destinations: Vec<[String; 2]>,
+}
+
 async fn check_database(
     findings: &mut Findings,
     settings: &Arc<Settings>,
     definitions: Option<&Path>,
-) -> Option<Vec<String>> {
+) -> Option<Addressed> {
     let health = health(&mut Session::to_any_server(&settings.database), settings).await;
     let health =
         findings.passed("database", health, "check database.url, and that the server is up and lets this role in")?;
@@ -170,7 +179,9 @@ async fn check_database(
     if let Some(path) = definitions {
         messages::check_routes(findings, &mut store, path).await;
     }
-    findings.passed("rows", store.pending_exchanges().await, "mend the cause that is named")
+    let exchanges = findings.passed("rows", store.pending_exchanges().await, "mend the cause that is named")?;
+    // A row on which an expression fails is another check's business.
+    Some(Addressed { exchanges, destinations: store.destinations().await.unwrap_or_default() })
 }
 
 /// Returns whether the table can be looked at.

@@ -34,6 +34,8 @@ pub struct Server {
     pub process: Option<Process>,
     kind: &'static str,
     other_port: u16,
+    /// Of a cluster's node.
+    stream_port: u16,
     directory: TempDir,
 }
 
@@ -42,7 +44,14 @@ impl Server {
     pub fn new(kind: &'static str, settings: &str) -> Self {
         let directory = TempDir::new_in(variable("DEV_STATE")).unwrap();
         std::fs::set_permissions(&directory, PermissionsExt::from_mode(0o755)).unwrap();
-        let server = Self { port: free_port(), process: None, kind, other_port: free_port(), directory };
+        let server = Self {
+            port: free_port(),
+            process: None,
+            kind,
+            other_port: free_port(),
+            stream_port: free_port(),
+            directory,
+        };
         server.write("extra.conf", settings);
         server
     }
@@ -77,6 +86,10 @@ impl Server {
             "rabbitmq" => format!("amqp://guest:guest@127.0.0.1:{}/%2f", self.port),
             _ => format!("postgres://postgres@127.0.0.1:{}/postgres", self.port),
         }
+    }
+
+    pub fn stream_url(&self) -> String {
+        format!("rabbitmq-stream://127.0.0.1:{}", self.stream_port)
     }
 
     pub fn spawn(&mut self) {
@@ -168,10 +181,14 @@ pub async fn cluster() -> Vec<Server> {
          cluster_formation.classic_config.nodes.1 = rabbit{}@localhost\n",
         nodes[0].port
     );
+    let streams = |node: &Server| {
+        format!("stream.listeners.tcp.1 = 127.0.0.1:{}\nstream.advertised_host = 127.0.0.1\n", node.stream_port)
+    };
+    nodes[0].write("extra.conf", &streams(&nodes[0]));
     nodes[0].start().await;
     for node in &mut nodes[1..] {
         let itself = format!("cluster_formation.classic_config.nodes.2 = rabbit{}@localhost\n", node.port);
-        node.write("extra.conf", &(settings.clone() + &itself));
+        node.write("extra.conf", &(streams(node) + &settings + &itself));
         node.start().await;
     }
     let status = nodes[0].control(&["cluster_status", "--formatter", "json"]).await.json();

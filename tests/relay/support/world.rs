@@ -40,6 +40,18 @@ impl World {
         Self::bare().await.furnished().await
     }
 
+    /// Also with the stream `stream`, which is listed.
+    pub async fn with_stream() -> Self {
+        let mut world = Self::new().await;
+        world.queue("stream", "stream", &[]).await;
+        world.list_stream();
+        world
+    }
+
+    pub fn list_stream(&mut self) -> &mut Self {
+        self.set("streams.names", "stream").set("streams.url", variable("STREAM_URL"))
+    }
+
     pub async fn bare() -> Self {
         Self::on(&variable("DATABASE_URL"), None).await
     }
@@ -211,6 +223,15 @@ impl World {
         .await;
     }
 
+    /// Like `insert_many`, for `stream`.
+    pub async fn stream_many(&self, first: i64, last: i64, keys: i64) {
+        self.sql(&format!(
+            "INSERT INTO outbox.messages (routing_key, ordering_key, payload)
+             SELECT 'stream', n % nullif({keys}, 0), to_json(n) FROM generate_series({first}, {last}) n"
+        ))
+        .await;
+    }
+
     pub async fn attempts(&self) -> i64 {
         self.number("SELECT coalesce(sum(attempts), 0) FROM outbox.failures").await
     }
@@ -327,29 +348,37 @@ impl World {
     }
 
     pub async fn drain_each(&self, queue: &str, mut take: impl FnMut(Delivery)) {
-        const END: &[u8] = b"the end of the queue";
+        // A stream keeps the ends of earlier looks.
+        const END: &str = "the end of the queue";
+        let end = format!("{END} {}", fastrand::u64(..)).into_bytes();
         let channel = self.connection.create_channel().await.unwrap();
         channel.basic_qos(1000, Default::default()).await.unwrap();
         let from_the_start = [("x-stream-offset", AMQPValue::LongString("first".into()))];
-        let arguments = table(if queue == "stream" { &from_the_start } else { &[] });
+        let arguments = table(if queue == "stream" || queue.starts_with("orders-") { &from_the_start } else { &[] });
         let mut consumer =
             channel.basic_consume(queue.into(), "".into(), BasicConsumeOptions::default(), arguments).await.unwrap();
-        channel.basic_publish("".into(), queue.into(), Default::default(), END, Default::default()).await.unwrap();
+        channel.basic_publish("".into(), queue.into(), Default::default(), &end, Default::default()).await.unwrap();
         loop {
             let delivery = tokio::time::timeout(PATIENCE, consumer.next()).await.unwrap().unwrap().unwrap();
-            if delivery.data == END || delivery.delivery_tag % 200 == 0 {
+            if delivery.data == end || delivery.delivery_tag % 200 == 0 {
                 delivery.ack(lapin::options::BasicAckOptions { multiple: true }).await.unwrap();
             }
-            if delivery.data == END {
+            if delivery.data == end {
                 return channel.close(200, "".into()).await.unwrap();
             }
-            take(delivery);
+            if !delivery.data.starts_with(END.as_bytes()) {
+                take(delivery);
+            }
         }
     }
 
     /// The payloads in `inbox`, which are numbers.
     pub async fn received(&self) -> Vec<i64> {
         numbers(&self.drain("inbox").await)
+    }
+
+    pub async fn streamed(&self) -> Vec<i64> {
+        numbers(&self.drain("stream").await)
     }
 
     /// How many channels the vhost has, as far as the broker's statistics have caught up.
