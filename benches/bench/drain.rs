@@ -11,6 +11,9 @@ use crate::{
     yardsticks,
 };
 
+const TO_QUEUE: &str = "'events', 'ok'";
+pub const TO_STREAM: &str = "'', 'stream'";
+
 #[derive(Clone, Copy)]
 pub struct Work {
     pub rows: usize,
@@ -19,6 +22,8 @@ pub struct Work {
     pub key: &'static str,
     pub headers: usize,
     pub queue: &'static str,
+    /// SQL over `n` for the exchange and the routing key. `stream` and the super stream `orders` are listed.
+    pub destination: &'static str,
     pub ordering: &'static str,
     /// The ceiling's cap on unconfirmed publishes.
     pub window: usize,
@@ -34,6 +39,7 @@ impl Default for Work {
             key: "n % 1000",
             headers: 0,
             queue: "quorum",
+            destination: TO_QUEUE,
             ordering: "strict",
             window: 1024,
             adopted_mark: None,
@@ -150,7 +156,12 @@ pub async fn against_ceiling(name: &str, work: Work) {
     for _ in 0..rounds() {
         let (world, figures) = drain(work).await;
         fresh_queue(&world, work.queue).await;
-        runs.push((figures, yardsticks::ceiling(&world.amqp_url, work)));
+        let ceiling = if work.destination == TO_QUEUE {
+            yardsticks::ceiling(&world.amqp_url, work)
+        } else {
+            yardsticks::stream_ceiling(work)
+        };
+        runs.push((figures, ceiling));
     }
     print(name, "the ceiling", &runs);
 }
@@ -200,14 +211,31 @@ pub async fn drain(work: Work) -> (World, Figures) {
         world.sql("CREATE TABLE events (id uuid PRIMARY KEY DEFAULT gen_random_uuid(), topic text, aggregate text, body json, sent_at timestamptz)").await;
         world.adopt_events(mark).await;
     }
+    if work.destination != TO_QUEUE {
+        list_streams(&mut world).await;
+        if work.adopted_mark.is_some() {
+            world.set("table.columns.exchange", "''").set("table.columns.routing_key", "'stream'");
+        } else if work.destination.contains("orders") {
+            world
+                .set("streams.names", "orders")
+                .configure("[topology]\nsuper_streams = [{ name = 'orders', partitions = 4 }]");
+        }
+    }
     fill(&world, work).await;
     world.set("relay.ordering", work.ordering);
     let figures = watch(&world, &world.relay(), work.rows).await;
     (world, figures)
 }
 
+pub async fn list_streams(world: &mut World) {
+    for stream in ["stream", "orders-0", "orders-1", "orders-2", "orders-3"] {
+        world.channel.queue_delete(stream.into(), Default::default()).await.unwrap();
+    }
+    world.list_stream().queue("stream", "stream", &[]).await;
+}
+
 pub async fn fill(world: &World, work: Work) {
-    let Work { rows, bytes, key, headers, .. } = work;
+    let Work { rows, bytes, key, headers, destination, .. } = work;
     // Hashes, so that the body does not shrink to nothing when Postgres compresses it.
     let body = format!(
         "SELECT to_json(left(string_agg(md5(n::text), ''), {bytes} - 2)) FROM generate_series(0, {bytes} / 32) n"
@@ -217,7 +245,7 @@ pub async fn fill(world: &World, work: Work) {
     let insert = match work.adopted_mark {
         Some(_) => format!("events (topic, aggregate, body) SELECT 'ok', {key}, ({body})"),
         None => format!(
-            "outbox.messages (exchange, routing_key, ordering_key, payload, headers) SELECT 'events', 'ok', {key}, ({body}), ({headers})"
+            "outbox.messages (exchange, routing_key, ordering_key, payload, headers) SELECT {destination}, {key}, ({body}), ({headers})"
         ),
     };
     world.sql(&format!("INSERT INTO {insert} FROM generate_series(1, {rows}) n")).await;

@@ -6,25 +6,43 @@ use futures_util::StreamExt;
 use lapin::options::BasicConsumeOptions;
 
 use crate::{
-    drain::{Hindrance, Hold},
+    drain::{Hindrance, Hold, list_streams},
     fresh_world,
     support::{World, eventually},
 };
 
 const INSERT: &str = "INSERT INTO outbox.messages (exchange, routing_key, ordering_key, payload)
-    SELECT 'events', 'ok', floor(random() * 1000), to_json(rpad((extract(epoch FROM clock_timestamp()) * 1e6)::int8::text, 254))
+    SELECT $2, $3, floor(random() * 1000), to_json(rpad((extract(epoch FROM clock_timestamp()) * 1e6)::int8::text, 254))
     FROM generate_series(1, $1)";
 
 pub async fn report(name: &str, rate: usize, hindrance: Option<Hindrance>) {
+    measure(fresh_world("quorum").await, ["events", "ok", "inbox"], name, rate, hindrance).await;
+}
+
+/// The consumer is the same, over AMQP.
+pub async fn of_stream(rate: usize) {
     let mut world = fresh_world("quorum").await;
+    list_streams(&mut world).await;
+    measure(world, ["", "stream", "stream"], &format!("a stream, {rate} rows/s"), rate, None).await;
+}
+
+async fn measure(
+    mut world: World,
+    [exchange, routing_key, queue]: [&str; 3],
+    name: &str,
+    rate: usize,
+    hindrance: Option<Hindrance>,
+) {
     let _hold = match hindrance {
         Some(hindrance) => hindrance.set_up(&mut world).await,
         None => Hold::default(),
     };
     world.sql("CHECKPOINT").await;
     let relay = world.relay().active().await;
-    let no_ack = BasicConsumeOptions { no_ack: true, ..Default::default() };
-    let consumer = world.channel.basic_consume("inbox".into(), "".into(), no_ack, Default::default()).await.unwrap();
+    // A stream wants acks, but not before this many messages.
+    world.channel.basic_qos(if queue == "stream" { u16::MAX } else { 0 }, Default::default()).await.unwrap();
+    let options = BasicConsumeOptions { no_ack: queue != "stream", ..Default::default() };
+    let consumer = world.channel.basic_consume(queue.into(), "".into(), options, Default::default()).await.unwrap();
     world.insert("ok", "", 0).await;
     let last = world.number("SELECT max(id) FROM outbox.messages").await;
     let passed = format!("SELECT count(published_at) FROM outbox.messages WHERE id = {last}");
@@ -46,7 +64,7 @@ pub async fn report(name: &str, rate: usize, hindrance: Option<Hindrance>) {
     let delays = tokio::spawn(
         consumer.filter_map(move |delivery| std::future::ready(delay_of(delivery))).take(count).collect::<Vec<_>>(),
     );
-    produce(&world, rate, count).await;
+    produce(&world, [exchange, routing_key], rate, count).await;
     let mut delays = delays.await.unwrap().split_off(if is_replay { 0 } else { count / 10 });
     delays.sort_by(f64::total_cmp);
     let [median, tail] = [50, 99].map(|percent| delays[delays.len() * percent / 100]);
@@ -58,7 +76,7 @@ pub async fn report(name: &str, rate: usize, hindrance: Option<Hindrance>) {
 }
 
 /// Above 1,000 rows a second each transaction has several rows.
-async fn produce(world: &World, rate: usize, count: usize) {
+async fn produce(world: &World, [exchange, routing_key]: [&str; 2], rate: usize, count: usize) {
     let mut producer = world.session("SELECT").await;
     let rows_each = rate.div_ceil(1000);
     let (mut random, mut due) = (fastrand::Rng::with_seed(1), Instant::now());
@@ -66,6 +84,12 @@ async fn produce(world: &World, rate: usize, count: usize) {
         due += Duration::from_secs_f64(-(1.0 - random.f64()).ln() * rows_each as f64 / rate as f64);
         // tokio's timers would round each pause up to a millisecond.
         std::thread::sleep(due.saturating_duration_since(Instant::now()));
-        sqlx::query(INSERT).bind(rows_each as i32).execute(&mut producer).await.unwrap();
+        sqlx::query(INSERT)
+            .bind(rows_each as i32)
+            .bind(exchange)
+            .bind(routing_key)
+            .execute(&mut producer)
+            .await
+            .unwrap();
     }
 }

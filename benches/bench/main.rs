@@ -10,11 +10,13 @@ mod producers;
 mod support;
 mod yardsticks;
 
-use drain::{Hindrance, Work, against_ceiling, against_plain};
+use drain::{Hindrance, TO_STREAM, Work, against_ceiling, against_plain};
 use support::{World, variable};
 
-const WORKLOADS: [(&str, &str); 17] = [
+const WORKLOADS: [(&str, &str); 19] = [
     ("drain", "250,000 rows beside the ceiling and the textbook loop (the default)"),
+    ("stream", "a million rows into a listed stream, beside its ceiling; one key; the latency"),
+    ("stream-shapes", "the same with large bodies, headers, a super stream, an adopted table, and a queue beside it"),
     ("keys", "no keys, distinct keys, skewed keys; a classic queue and a stream"),
     ("bodies", "4 KiB, 64 KiB and 1 MiB bodies; ten headers"),
     ("hot", "one key with a backlog, strict and pipelined, and the latency of the other keys"),
@@ -50,10 +52,30 @@ async fn main() {
 async fn run(name: &str) {
     let plain = Work::default();
     let short = Work { rows: 150_000, ..plain };
+    let streamed = Work { destination: TO_STREAM, rows: 500_000, ..plain };
     match name {
         "drain" => {
             against_ceiling("256 B, 1,000 keys", plain).await;
             drain::textbook(plain).await;
+        }
+        "stream" => {
+            against_ceiling("256 B, 1,000 keys", Work { rows: 1_000_000, ..streamed }).await;
+            against_ceiling("one key", Work { key: "1", ..streamed }).await;
+            latency::of_stream(500).await;
+            latency::report("a queue, 500 rows/s", 500, None).await;
+        }
+        "stream-shapes" => {
+            let mixed = "CASE n % 2 WHEN 0 THEN 'events' ELSE '' END, CASE n % 2 WHEN 0 THEN 'ok' ELSE 'stream' END";
+            for (name, work) in [
+                ("4 KiB", Work { bytes: 4 << 10, rows: 150_000, ..streamed }),
+                ("64 KiB", Work { bytes: 64 << 10, rows: 15_000, ..streamed }),
+                ("ten headers", Work { headers: 10, rows: 300_000, ..streamed }),
+                ("four partitions", Work { destination: "'orders', 'paid'", ..streamed }),
+                ("an adopted table", Work { adopted_mark: Some("sent_at = now()"), ..streamed }),
+                ("half to a queue", Work { destination: mixed, rows: 300_000, ..streamed }),
+            ] {
+                against_ceiling(name, work).await;
+            }
         }
         "keys" => {
             against_ceiling("no keys", Work { key: "NULL", ..short }).await;
@@ -61,7 +83,7 @@ async fn run(name: &str) {
             // The busiest of these 100,000 keys has 0.3% of the rows, and a quarter of them have half.
             against_ceiling("skewed keys", Work { key: "floor(100000 * random() ^ 2)", ..short }).await;
             against_ceiling("classic queue", Work { queue: "classic", ..plain }).await;
-            against_ceiling("stream", Work { queue: "stream", ..plain }).await;
+            against_ceiling("stream, over AMQP", Work { queue: "stream", ..plain }).await;
         }
         "bodies" => {
             against_ceiling("4 KiB", Work { bytes: 4 << 10, rows: 80_000, ..plain }).await;

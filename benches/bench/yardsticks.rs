@@ -1,7 +1,7 @@
 //! What the relay is measured against.
 
 use std::{
-    io::{BufReader, Write},
+    io::{BufReader, Read, Write},
     net::TcpStream,
     time::{Duration, Instant},
 };
@@ -13,7 +13,7 @@ use sqlx::{Connection, Row};
 use crate::{
     drain::Work,
     support::{
-        World, port_of,
+        World, port_of, variable,
         wire::{self, Frame, long, method, short},
     },
 };
@@ -75,6 +75,48 @@ fn message(work: Work) -> Vec<u8> {
     frames.extend(wire::frame(wire::HEADER, 1, &properties.concat()));
     frames.extend(vec![b'x'; work.bytes].chunks(131_064).flat_map(|chunk| wire::frame(wire::BODY, 1, chunk)));
     frames
+}
+
+/// The same over the stream protocol, into `stream`, with deduplication on and a window of 4,000 or 16 MiB.
+pub fn stream_ceiling(work: Work) -> f64 {
+    let mut socket = TcpStream::connect(("127.0.0.1", port_of(&variable("STREAM_URL")))).unwrap();
+    socket.set_nodelay(true).unwrap();
+    let mut replies = BufReader::new(socket.try_clone().unwrap());
+    let mut reply = || {
+        let mut size = [0; 4];
+        replies.read_exact(&mut size).unwrap();
+        let mut frame = vec![0; u32::from_be_bytes(size) as usize];
+        replies.read_exact(&mut frame).map(|()| frame).unwrap()
+    };
+    let frame = |key: u8, parts: &[&[u8]]| long(&[&[0, key, 0, 1], &*parts.concat()].concat());
+    let text = |text: &str| [&[0], &*short(text)].concat();
+    let login =
+        [frame(17, &[&[0; 8]]), frame(18, &[&[0; 4]]), frame(19, &[&[0; 4], &text("PLAIN"), &long(b"\0guest\0guest")])];
+    for request in login {
+        socket.write_all(&request).map(|()| reply()).unwrap();
+    }
+    socket.write_all(&frame(20, &[&reply()[4..8], &[0; 4]])).unwrap();
+    for request in [frame(21, &[&[0; 4], &text("/")]), frame(1, &[&[0; 5], &text("ceiling"), &text("stream")])] {
+        socket.write_all(&request).map(|()| reply()).unwrap();
+    }
+
+    let message = long(&[&[0, 0x53, 0x75, 0xb0], &*long(&vec![b'x'; work.bytes])].concat());
+    let (window, batch) = (4000.min((16 << 20) / work.bytes), 250.min((1 << 19) / work.bytes));
+    let mut publish = frame(2, &[&[0], &(batch as u32).to_be_bytes(), &[&[0; 8], &*message].concat().repeat(batch)]);
+    let (started, mut sent, mut confirmed) = (Instant::now(), 0, 0);
+    while confirmed < work.rows {
+        while sent < work.rows && sent + batch - confirmed <= window {
+            for entry in publish[13..].chunks_mut(8 + message.len()) {
+                sent += 1;
+                entry[..8].copy_from_slice(&(sent as u64).to_be_bytes());
+            }
+            socket.write_all(&publish).unwrap();
+        }
+        let confirm = reply();
+        assert_eq!(confirm[1], 3, "expected a confirm");
+        confirmed += u32::from_be_bytes(confirm[5..9].try_into().unwrap()) as usize;
+    }
+    confirmed as f64 / started.elapsed().as_secs_f64()
 }
 
 /// Messages a second from the usual loop: lock a batch, publish it, await the confirms, update, commit.
