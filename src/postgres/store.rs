@@ -9,13 +9,15 @@ use super::{
     admin::migrate::check_schema,
     connection::{Literal, Session, Statement, is_data_error},
     mapping::{Care, Shape, Sql},
+    source::PlainPages,
 };
 use crate::config::{Settings, SettingsError};
 
 const PLACE_IN_FILE: &str = "((ctid::text::point)[0]::int8 * 1000 + (ctid::text::point)[1]::int8)";
 
 /// The queries that can return enough to stall on a client that has stopped reading.
-const BULKY: [&str; 9] = ["scan", "stamped", "refill", "body", "check", "sweep", "newest", "sample", "contents"];
+const BULKY: [&str; 10] =
+    ["plain", "scan", "stamped", "refill", "body", "check", "sweep", "newest", "sample", "contents"];
 
 /// Builds a statement; it runs once for each session.
 pub type Builder = fn(&Sql<'_>) -> String;
@@ -24,10 +26,15 @@ pub struct Store {
     pub session: Session,
     pub settings: Arc<Settings>,
     pub shape: Arc<Shape>,
+    pub(super) plain_pages: PlainPages,
     statements: HashMap<(&'static str, Care), Arc<Statement>>,
 }
 
 impl Store {
+    fn new(session: Session, settings: Arc<Settings>, shape: Arc<Shape>) -> Self {
+        Self { session, settings, shape, plain_pages: PlainPages::default(), statements: HashMap::new() }
+    }
+
     /// Checks the schema and the table, which may fail with a `SchemaError` or a `SettingsError`.
     pub async fn open(settings: Arc<Settings>) -> Result<Self> {
         let mut session = Session::new(&settings.database);
@@ -46,7 +53,7 @@ impl Store {
                 )]));
             }
         }
-        Ok(Self { session, settings, shape: Arc::new(shape), statements: HashMap::new() })
+        Ok(Self::new(session, settings, Arc::new(shape)))
     }
 
     /// Like `open`, but an adopted table that has no position column yet is read in the order of
@@ -58,17 +65,12 @@ impl Store {
         if shape.position().is_none() {
             shape.table.position = PLACE_IN_FILE.into();
         }
-        Ok(Self { session, settings, shape: Arc::new(shape), statements: HashMap::new() })
+        Ok(Self::new(session, settings, Arc::new(shape)))
     }
 
     /// The same table on a connection of its own, which opens at first use.
     pub fn another(&self) -> Self {
-        Self {
-            session: Session::at(self.session.address().clone()),
-            settings: self.settings.clone(),
-            shape: self.shape.clone(),
-            statements: HashMap::new(),
-        }
+        Self::new(Session::at(self.session.address().clone()), self.settings.clone(), self.shape.clone())
     }
 
     pub fn of_published(&self) -> Self {

@@ -112,7 +112,7 @@ impl Streams {
     pub fn assign_track(&self, row: &mut Row) {
         let message = &row.message;
         let is_for = |listed: &Listed| match message.exchange.as_str() {
-            "" => message.routing_key == listed.name && !matches!(listed.layout, Some(Layout::Partitions(_))),
+            "" => message.routing_key == listed.name,
             exchange => exchange == listed.name && listed.layout != Some(Layout::Stream),
         };
         row.track = self.listed.iter().position(is_for).map(|place| place as Track);
@@ -240,6 +240,12 @@ impl Streams {
 
     fn offer(&mut self, track: Track, row: &mut Row, manner: Manner) -> Offer {
         let (listed, message) = (&mut self.listed[usize::from(track)], &row.message);
+        if message.exchange.is_empty() && matches!(listed.layout, Some(Layout::Partitions(_))) {
+            return Offer::Refused(Failure::new(
+                Reason::Invalid,
+                "routing_key: names a super stream, which must be the row's exchange",
+            ));
+        }
         let key = message.ordering_key.as_ref().unwrap_or(&message.message_id);
         let partition = match listed.targets.len() {
             0 | 1 => 0,

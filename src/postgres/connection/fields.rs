@@ -15,6 +15,10 @@ impl<'row> Fields<'row> {
         Self { row, index: 0 }
     }
 
+    pub fn at(row: &'row PgRow, index: usize) -> Self {
+        Self { row, index }
+    }
+
     pub fn at_last(row: &'row PgRow) -> Self {
         Self { row, index: row.len() - 1 }
     }

@@ -79,6 +79,7 @@ pub fn fill<'a>(template: &str, hole: impl Fn(&str) -> Option<&'a str>) -> Strin
     sql
 }
 
+#[derive(Clone)]
 pub struct Literal(pub String);
 
 impl Literal {

@@ -147,6 +147,12 @@ impl Shape {
         self.columns.iter().find(|column| column.is_named_by(sql))
     }
 
+    /// The columns of the body and the headers, unless an expression makes one of them.
+    pub fn stored_body_columns(&self) -> Option<Vec<&Column>> {
+        let mapped = ["payload", "payload_bytes", "headers"].into_iter().filter_map(|field| self.table.column(field));
+        mapped.map(|sql| self.column(sql)).collect()
+    }
+
     pub fn position(&self) -> Option<&Column> {
         self.column(&self.table.position)
     }

@@ -6,7 +6,7 @@ use super::shape::Shape;
 use crate::{
     config::{COLUMNS, Settings},
     message::MAX_KEY_BYTES,
-    postgres::connection::{SERVER, quoted, render},
+    postgres::connection::{Literal, SERVER, quoted, render},
 };
 
 /// A larger body is read on its own, in pieces.
@@ -48,11 +48,9 @@ impl<'a> Sql<'a> {
             "CASE WHEN _toucher = '0' THEN false
                   ELSE {schema}.is_withdrawn(_id, _version, _toucher, (SELECT {schema}.withdrawals_are_open())) END"
         );
-        let exchange = format!("coalesce({}, {})", holes["exchange"], quoted(&settings.broker.exchange));
-        let partition_key = format!(
-            "CASE WHEN coalesce(_new_exchange, {exchange}) <> '' OR {} THEN left({}, {MAX_KEY_BYTES} + 1) END",
-            shape.is_of_published, holes["ordering_key"]
-        );
+        let partition_key = format!("left({}, {MAX_KEY_BYTES} + 1)", holes["ordering_key"]);
+        let streams = Literal::words(settings.streams.names.iter().map(String::as_str)).0;
+        let default_exchange = quoted(&settings.broker.exchange);
         holes.extend([
             ("files", format!("hashtextextended(concat_ws(' ', {}), 0)", files.join(", "))),
             ("key_hash", format!("hashtextextended({}, 0)", holes["ordering_key"])),
@@ -63,7 +61,12 @@ impl<'a> Sql<'a> {
             ("stamp", shape.stamp()),
             ("identity", shape.identity()),
             ("is_its_record", if shape.is_of_published { "false".into() } else { is_its_record }),
-            ("default_exchange", quoted(&settings.broker.exchange)),
+            // The commit that numbers a row makes it durable too.
+            (
+                "is_for_a_stream",
+                format!("(coalesce(_exchange, {default_exchange}) = '' AND _routing_key = ANY({streams})) IS TRUE"),
+            ),
+            ("default_exchange", default_exchange),
             ("is_ours", render("(($1::int8 >> (coalesce(_key, _id) & 63)::int) & 1 = 1)", |_| None)),
             ("position_name", format!("{}::text", quoted(shape.position().map_or("", |column| &column.name)))),
             ("schema", schema),

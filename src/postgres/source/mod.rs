@@ -6,6 +6,7 @@ mod replay;
 use anyhow::Result;
 use sqlx::postgres::PgRow;
 
+pub use self::page::PlainPages;
 use super::{
     Store,
     connection::{Fields, Literal},

@@ -10,8 +10,8 @@ use crate::{
     outbox::{BEFORE_ALL, Choice, Found, Page, Snapshot, Standing, share::Slots},
     postgres::{
         Store,
-        connection::{Fields, Literal, NOT_PRIMARY},
-        mapping::{Care, Sql},
+        connection::{Fields, Literal, NOT_PRIMARY, is_data_error},
+        mapping::{Care, Column, Sql},
         store::Builder,
     },
 };
@@ -19,14 +19,33 @@ use crate::{
 const SLOWEST_BYTES_A_SECOND: usize = 500_000;
 /// Nothing tells of a transaction that has cancelled a row and then rolls back.
 const WITHDRAWAL_RECHECK: Micros = 200 * MILLISECOND;
+/// EXECUTE gathers its whole result first, on disk once that is above this.
+const WORK_MEMORY: &str = "SET LOCAL work_mem = '32MB';";
+/// A page of such rows needs no count of its bytes.
+const SMALL_BYTES: usize = 4096;
+/// The column, counted from 0.
+const STANDING: usize = 3;
 const LARGE_PAGE_BYTES: usize = 1 << 20;
+
+/// How many plain pages in a row were void, and how many scans are to pass before the next.
+#[derive(Clone, Copy, Default)]
+pub struct PlainPages {
+    misses: u32,
+    rest: u32,
+}
 
 /// A statement's name and text, and its arguments from `$2` on.
 type Query = (&'static str, Builder, Vec<Literal>);
 
 impl Store {
     pub async fn page(&mut self, choice: &Choice, slots: Slots, max_bytes: usize) -> Result<Page> {
-        let page = self.read_page(statement_for(choice), slots, max_bytes).await?;
+        let query = statement_for(choice);
+        let is_whole_scan =
+            slots == Slots::MAX && matches!(choice, Choice::Scan { passed_keys, .. } if passed_keys.is_empty());
+        let page = match if is_whole_scan { self.plain_page(&query.2).await? } else { None } {
+            Some(page) => page,
+            None => self.read_page(query, slots, max_bytes).await?,
+        };
         let is_in_order = matches!(choice, Choice::Keys { .. })
             || page.rows.is_sorted_by(|earlier, later| earlier.ticket.id < later.ticket.id);
         ensure!(is_in_order, "two unpublished rows share a position; table.position must be unique");
@@ -44,11 +63,38 @@ impl Store {
         self.read_page(("stamped", stamped, arguments), Slots::MAX, max_bytes).await
     }
 
+    /// `None` if the scan meets any row that is out of the ordinary, or has of late.
+    async fn plain_page(&mut self, arguments: &[Literal]) -> Result<Option<Page>> {
+        let PlainPages { misses, rest } = self.plain_pages;
+        if rest > 0 || self.shape.stored_body_columns().is_none() || self.settings.relay.max_message_size < SMALL_BYTES
+        {
+            self.plain_pages.rest = rest.saturating_sub(1);
+            return Ok(None);
+        }
+        let statement = self.statement("plain", Care::Fast, plain);
+        let rows = match self.session.run_with(WORK_MEMORY, &statement, &with_slots(Slots::MAX, arguments)).await {
+            Err(error) if is_data_error(&error) => None,
+            rows => Some(rows?).filter(|rows| {
+                rows.iter().all(|row| Fields::at(row, STANDING).take_bytes().is_ok_and(|text| text.is_some()))
+            }),
+        };
+        let Some(rows) = rows else {
+            self.plain_pages = PlainPages { misses: misses + 1, rest: 1 << misses.min(7) };
+            return Ok(None);
+        };
+        // An empty page says nothing of the rows to come.
+        self.plain_pages.misses = if rows.len() > 1 { 0 } else { misses };
+        self.page_of(rows, usize::MAX).await.map(Some)
+    }
+
     async fn read_page(&mut self, (name, build, arguments): Query, slots: Slots, max_bytes: usize) -> Result<Page> {
-        let arguments: Vec<Literal> = [(slots as i64).into()].into_iter().chain(arguments).collect();
-        // EXECUTE gathers its whole result first, on disk once that is above work_mem.
-        let settings = format!("SET LOCAL work_mem = '32MB'; SET LOCAL outbox_relay.room = {max_bytes};");
-        let mut rows = self.run_with(&settings, name, build, &arguments).await?.into_iter();
+        let settings = format!("{WORK_MEMORY} SET LOCAL outbox_relay.room = {max_bytes};");
+        let rows = self.run_with(&settings, name, build, &with_slots(slots, &arguments)).await?;
+        self.page_of(rows, max_bytes).await
+    }
+
+    async fn page_of(&mut self, rows: Vec<PgRow>, max_bytes: usize) -> Result<Page> {
+        let mut rows = rows.into_iter();
         let heading = rows.next().context("the page has no heading")?;
         let mut page = heading_of(&heading).inspect_err(|_| self.session.disconnect())?;
         for row in rows {
@@ -184,18 +230,51 @@ fn statement_for(choice: &Choice) -> Query {
     }
 }
 
+fn with_slots(slots: Slots, arguments: &[Literal]) -> Vec<Literal> {
+    [(slots as i64).into()].into_iter().chain(arguments.iter().cloned()).collect()
+}
+
+fn render_page(sql: &Sql<'_>, template: &str, own: (&str, &str)) -> String {
+    const PROPERTIES: &str =
+        "{message_id} AS _message_id, {content_type} AS _content_type, {content_encoding} AS _content_encoding,
+        {message_type} AS _message_type, {correlation_id} AS _correlation_id, {reply_to} AS _reply_to,
+        {priority} AS _priority, {ttl_ms} AS _ttl_ms, {partition_key} AS _partition_key";
+    // One character more than AMQP allows is enough to refuse the row.
+    const TEXTS: &str =
+        "left(_message_id, 256), left(_exchange, 256), left(_routing_key, 256), left(_content_type, 256),
+        left(_content_encoding, 256), left(_message_type, 256), left(_correlation_id, 256), left(_reply_to, 256)";
+    let [heading, properties] = [include_str!("heading.sql"), PROPERTIES].map(|part| sql.render(part, &[]));
+    sql.render(
+        template,
+        &[
+            ("heading", &heading),
+            ("properties", &properties),
+            ("texts", TEXTS),
+            ("small", &SMALL_BYTES.to_string()),
+            own,
+        ],
+    )
+}
+
+/// A stored size is known without unpacking the value.
+fn plain(sql: &Sql<'_>) -> String {
+    let is_small = |column: &&Column| format!("pg_column_size(t.{}) > {SMALL_BYTES} IS NOT TRUE", column.sql);
+    let conditions: Vec<_> = sql.shape.stored_body_columns().iter().flatten().map(is_small).collect();
+    render_page(sql, include_str!("plain_page.sql"), ("is_stored_small", &conditions.join(" AND ")))
+}
+
 fn scan(sql: &Sql<'_>) -> String {
     let source = sql.render(
         "unnest($5::int8[], $6::int8[]) AS _spans(_low, _high) CROSS JOIN LATERAL ({candidates}) t",
         &[("candidates", &sql.candidates("{position} BETWEEN _low AND _high"))],
     );
-    sql.render(include_str!("page.sql"), &[("source", &source)])
+    render_page(sql, include_str!("page.sql"), ("source", &source))
 }
 
 fn stamped(sql: &Sql<'_>) -> String {
     let condition =
         "{position} = ANY($5::int8[]) AND {stamp} = ($6::int8[])[width_bucket({position}::int8, $5::int8[])]";
-    sql.render(include_str!("page.sql"), &[("source", &format!("({}) t", sql.candidates(condition)))])
+    render_page(sql, include_str!("page.sql"), ("source", &format!("({}) t", sql.candidates(condition))))
 }
 
 fn refill(sql: &Sql<'_>) -> String {
@@ -204,7 +283,7 @@ fn refill(sql: &Sql<'_>) -> String {
          CROSS JOIN LATERAL (SELECT * FROM ({candidates}) t LIMIT _limit) t",
         &[("candidates", &sql.candidates_of_key("{position} > _after AND {position} <= $8::int8"))],
     );
-    sql.render(include_str!("page.sql"), &[("source", &source)])
+    render_page(sql, include_str!("page.sql"), ("source", &source))
 }
 
 fn heading_of(row: &PgRow) -> Result<Page> {

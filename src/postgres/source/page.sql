@@ -2,11 +2,7 @@
 -- $1 the slots, $2 the sorted keys that need no body, $3 the most rows to return, $4 the scan's position.
 -- Large rows count outbox_relay.room down, and the page ends with the row that takes it below zero.
 -- A window function could not stop the later bodies from being loaded.
-SELECT NULL::int8, NULL::int8, (SELECT t.xmin FROM {table} t WHERE {position} = $4::int8 AND ({pending}) LIMIT 1),
-       CASE WHEN NOT pg_is_in_recovery() THEN concat_ws(' ', {server}, {files}, {drawn}, pg_current_snapshot()) END,
-       date_part('epoch', clock_timestamp()),
-       NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL,
-       NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
+{heading}
 UNION ALL
 (SELECT _id, _key, _version, _standing, date_part('epoch', _due_at), _attempts, _defect, date_part('epoch', _created_at),
         CASE WHEN _body_size > {inline_size} THEN _body_size END,
@@ -14,12 +10,9 @@ UNION ALL
         CASE WHEN _body_size <= {inline_size} THEN _json WHEN _json IS NOT NULL THEN '' END,
         CASE WHEN _body_size <= {inline_size} THEN encode(_bytes, 'hex') ELSE '' END,
         CASE WHEN _headers_size <= {inline_size} THEN _headers END,
--- One character more than AMQP allows is enough to refuse the row.
-        left(_message_id, 256), left(_exchange, 256), left(_routing_key, 256), left(_content_type, 256),
-        left(_content_encoding, 256), left(_message_type, 256), left(_correlation_id, 256), left(_reply_to, 256),
-        _priority, _ttl_ms, _partition_key,
-        CASE WHEN _standing <> 'due' OR NOT (SELECT {schema}.flush_log()) THEN NULL
-             WHEN _body_size + _headers_size > 4096 AND _body_size <= {max_size} AND _headers_size <= {inline_size}
+        {texts}, _priority, _ttl_ms, _partition_key,
+        CASE WHEN _standing <> 'due' OR NOT ({is_for_a_stream} OR (SELECT {schema}.flush_log())) THEN NULL
+             WHEN _body_size + _headers_size > {small} AND _body_size <= {max_size} AND _headers_size <= {inline_size}
              THEN set_config('outbox_relay.room', (current_setting('outbox_relay.room')::int8 - _body_size - _headers_size)::text, true) END
 FROM (
     SELECT t.*,
@@ -35,11 +28,8 @@ FROM (
     LIMIT $3::int8
 ) t
 LEFT JOIN LATERAL (
-    SELECT {payload} AS _json, {payload_bytes} AS _bytes, {headers} AS _headers, {message_id} AS _message_id,
-           coalesce(_new_exchange, {exchange}) AS _exchange, coalesce(_new_routing_key, {routing_key}) AS _routing_key,
-           {content_type} AS _content_type, {content_encoding} AS _content_encoding, {message_type} AS _message_type,
-           {correlation_id} AS _correlation_id, {reply_to} AS _reply_to, {priority} AS _priority, {ttl_ms} AS _ttl_ms,
-           {partition_key} AS _partition_key
+    SELECT {payload} AS _json, {payload_bytes} AS _bytes, {headers} AS _headers,
+           coalesce(_new_exchange, {exchange}) AS _exchange, coalesce(_new_routing_key, {routing_key}) AS _routing_key, {properties}
     WHERE _standing = 'due' AND _defect IS NULL
     OFFSET 0
 ) _body ON true
