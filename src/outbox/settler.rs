@@ -16,6 +16,8 @@ pub struct Mark {
     pub ticket: Ticket,
     pub key: Option<Key>,
     pub has_failed: bool,
+    /// It is in a stream under a number, so a crash may undo this mark and repeat nothing.
+    pub is_numbered: bool,
     /// Of the message that was confirmed, if it was this replica that sent it.
     digest: Option<u64>,
     refusals: u32,
@@ -111,7 +113,10 @@ impl Settler {
         self.progress.given += 1;
         let (ticket, key, has_failed) = (row.ticket, row.key, row.has_failed);
         self.start_lingering(now);
-        self.take_back([Mark { ticket, key, has_failed, digest: Some(digest), refusals: 0 }], []);
+        self.take_back(
+            [Mark { ticket, key, has_failed, is_numbered: row.track.is_some(), digest: Some(digest), refusals: 0 }],
+            [],
+        );
     }
 
     pub fn delivered_before(
@@ -123,7 +128,7 @@ impl Settler {
         digest: Option<u64>,
     ) {
         self.start_lingering(now);
-        self.take_back([Mark { ticket, key, has_failed: true, digest, refusals }], []);
+        self.take_back([Mark { ticket, key, has_failed: true, is_numbered: false, digest, refusals }], []);
     }
 
     /// Returns whether that makes the row dead.

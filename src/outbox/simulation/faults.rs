@@ -158,10 +158,7 @@ impl World {
             }
             12 => self.drops_connections_until = until,
             13 => STREAM_ROUTES.into_iter().for_each(|route| self.change_leader(route)),
-            // Postgres crashes, and comes back with all that was committed.
-            14 if scenario.has_streams => {
-                (self.table.server, self.table.open, self.table.roster) = (self.table.server + 1, vec![], vec![])
-            }
+            14 if scenario.has_streams => self.crash_postgres(),
             _ => {}
         }
     }
@@ -169,6 +166,7 @@ impl World {
     /// Each row that is replayed counts as a new message.
     pub(super) fn start_replay(&mut self) {
         let replay = self.now;
+        self.table.unflushed.clear();
         for (&id, row) in self.table.rows.iter().rev().filter(|(_, row)| row.is_published).take(40) {
             self.serials += 1;
             let (serial, content) = (self.serials, self.serials);
@@ -199,12 +197,19 @@ impl World {
         }
     }
 
+    fn crash_postgres(&mut self) {
+        let table = &mut self.table;
+        (table.server, table.open, table.roster) = (table.server + 1, Vec::new(), Vec::new());
+        table.rows.extend(table.unflushed.drain(..));
+    }
+
     /// By TRUNCATE ... RESTART IDENTITY, or by a DELETE and setval(), which changes no file.
     fn reuse_ids(&mut self) {
         if self.table.open.is_empty() {
             std::mem::take(&mut self.table.rows).values().for_each(|row| self.promises.deleted(self.now, row));
             let is_truncated = self.random.bool() || self.now < self.ids_reused_at + 20 * SECOND;
             (self.table.last_id, self.ids_reused_at) = (0, self.now);
+            self.table.unflushed.clear();
             self.table.files += i64::from(is_truncated);
         }
     }

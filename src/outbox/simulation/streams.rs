@@ -144,6 +144,9 @@ impl World {
 
 impl Table {
     pub fn stream_step(&mut self, now: Micros, step: Step) -> Option<Answer> {
+        if !matches!(step, Step::Fetch { .. }) {
+            self.unflushed.clear();
+        }
         match step {
             Step::Open { server, .. } | Step::Number { server, .. } if server != self.server => None,
             Step::Open { stream, writer, slots, distrusted, .. } => {

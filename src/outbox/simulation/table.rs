@@ -79,6 +79,8 @@ pub struct Table {
     pub server: Server,
     pub files: i64,
     pub history: u32,
+    /// Rows as they were before the marks that a crash would undo.
+    pub unflushed: Vec<(RowId, Stored)>,
     pub writers: Vec<StoredWriter>,
     pub numbers: Vec<StoredNumber>,
     pub rows: BTreeMap<RowId, Stored>,
@@ -96,6 +98,7 @@ pub struct Table {
 
 impl Table {
     pub fn new_xid(&mut self) -> u64 {
+        self.unflushed.clear();
         self.next_xid += 1;
         self.next_xid - 1
     }
@@ -162,10 +165,14 @@ impl Table {
                     written.refused.push((id, version, String::new()));
                 }
                 Some(row) => {
+                    self.unflushed.push((id, row.clone()));
                     (row.is_published, row.record) = (true, None);
                     marked.push(row.clone());
                 }
             }
+        }
+        if !(write.records.is_empty() && write.marks.iter().all(|mark| mark.is_numbered)) {
+            self.unflushed.clear();
         }
         Some((written, marked))
     }

@@ -17,9 +17,20 @@ use crate::{
 };
 
 const NO_EFFECT: &str = "another session has it locked, or the mark has no effect";
+
+/// Which rows a mark is for, and where in the list of versions each row's is.
+type Rows = [&'static str; 2];
+const LISTED: Rows = ["{position} = ANY($1::int8[])", "width_bucket({position}::int8, $1::int8[])"];
+/// `$1` then has only the two ends.
+const IN_RANGE: Rows = [
+    "{position} BETWEEN ($1::int8[])[1] AND ($1::int8[])[2]",
+    "least(greatest({position} - ($1::int8[])[1] + 1, 0), 1000000)::int",
+];
 /// Locking each row first costs as much as marking it, so it is not the usual way.
-const UNLOCKED: &str =
-    "ARRAY(SELECT {position} FROM {table} t WHERE {position} = ANY($1::int8[]) AND ({pending}) FOR UPDATE SKIP LOCKED)";
+const UNLOCKED: Rows = [
+    "{position} = ANY(ARRAY(SELECT {position} FROM {table} t WHERE {position} = ANY($1::int8[]) AND ({pending}) FOR UPDATE SKIP LOCKED))",
+    LISTED[1],
+];
 
 /// The rows that the mark itself touched and could not mark, with the error if it raised one.
 type Refusals = HashMap<RowId, Option<String>>;
@@ -69,8 +80,16 @@ impl Store {
         if marks.is_empty() {
             return Ok(None);
         }
-        let all = self.statement("mark", Care::Fast, |sql| mark(sql, "$1::int8[]"));
-        let rows = match self.session.run_with("SET LOCAL lock_timeout = 200;", &all, &arguments(marks, server)).await {
+        let (first, mut given) = (marks[0].ticket.id, arguments(marks, server));
+        let all = if marks[marks.len() - 1].ticket.id.abs_diff(first) == marks.len() as u64 - 1 {
+            given[0] = Literal::array([first, marks[marks.len() - 1].ticket.id]);
+            self.statement("mark_range", Care::Fast, |sql| mark(sql, IN_RANGE))
+        } else {
+            self.statement("mark", Care::Fast, |sql| mark(sql, LISTED))
+        };
+        let are_numbered = if marks.iter().all(|mark| mark.is_numbered) { "on" } else { "off" };
+        let settings = format!("SET LOCAL lock_timeout = 200; SET LOCAL outbox_relay.numbered = {are_numbered};");
+        let rows = match self.session.run_with(&settings, &all, &given).await {
             Err(error) if !code_of(&error).is_empty() => return self.mark_each(marks, server).await.map(Some),
             rows => rows?,
         };
@@ -108,14 +127,20 @@ fn check_server(fields: &mut Fields<'_>, expected: Server) -> Result<()> {
     Ok(())
 }
 
-fn mark(sql: &Sql<'_>, ids: &str) -> String {
+fn mark(sql: &Sql<'_>, rows: Rows) -> String {
     let table = &sql.shape.table;
     let (change, is_still_pending) = match &table.mark {
         Some(clause) => (format!("UPDATE {} t SET {clause}", sql.hole("table")), format!("({})", table.pending)),
         None => (format!("DELETE FROM {} t", sql.hole("table")), "false".into()),
     };
-    let ids = sql.render(ids, &[]);
-    let holes = [("change", &*change), ("is_still_pending", &is_still_pending), ("ids", &ids), ("empty", "{}")];
+    let [chosen, place] = rows.map(|part| sql.render(part, &[]));
+    let holes = [
+        ("change", &*change),
+        ("is_still_pending", &is_still_pending),
+        ("chosen", &chosen),
+        ("place", &place),
+        ("empty", "{}"),
+    ];
     sql.render(include_str!("mark.sql"), &holes)
 }
 
