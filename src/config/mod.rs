@@ -138,10 +138,11 @@ impl Settings {
         let database = Database::load(&mut source, needs);
         let mut table = Table::load(&mut source, needs).unwrap_or_else(|| Table::built_in(&database.schema));
         let broker = Broker::load(&mut source, needs);
+        let streams = Streams::load(&mut source, &broker.endpoint, broker.timeout, needs);
         let settings = Self {
-            streams: Streams::load(&mut source, &broker.endpoint, broker.timeout, needs),
+            relay: Relay::load(&mut source, host_name, !streams.names.is_empty()),
+            streams,
             broker,
-            relay: Relay::load(&mut source, host_name),
             retry: Retry::load(&mut source),
             retention: load_retention(&mut source, &mut table),
             http_listen: load_http_listen(&mut source),
@@ -198,12 +199,14 @@ impl Broker {
 }
 
 impl Relay {
-    fn load(source: &mut Source, host_name: Option<String>) -> Self {
+    fn load(source: &mut Source, host_name: Option<String>, has_streams: bool) -> Self {
         let host_name = host_name.or_else(|| std::fs::read_to_string("/etc/hostname").ok());
         let default_name = format!("{}-{}", host_name.as_deref().map_or("relay", str::trim), std::process::id());
         Self {
             name: source.text("relay.name").unwrap_or(default_name),
-            max_unconfirmed: source.number("relay.max_unconfirmed", 1024, 1..=65_536) as usize,
+            // A stream takes four times the rows in the same time.
+            max_unconfirmed: source.number("relay.max_unconfirmed", if has_streams { 4096 } else { 1024 }, 1..=65_536)
+                as usize,
             max_unconfirmed_bytes: source.size("relay.max_unconfirmed_bytes", 16 << 20),
             max_message_size: source.size("relay.max_message_size", 128 << 20),
             partitions: source.number("relay.partitions", 1, 1..=64),

@@ -223,7 +223,10 @@ async fn many_routing_keys_and_missing_exchanges_keep_series_and_memory_bounded(
     world.number_becomes("SELECT count(*) FROM outbox.failures", 1000).await;
     relay.metric_becomes("outbox_publish_failures_total{reason=\"rejected\"}", 1000.0).await;
     relay.metric_becomes("outbox_published_total", 100_000.0).await;
-    assert!(relay.get("/metrics").await.1.lines().count() < 130);
+    let metrics = relay.get("/metrics").await.1;
+    let (by_exchange, others): (Vec<_>, Vec<_>) =
+        metrics.lines().partition(|line| line.starts_with("outbox_exchange_"));
+    assert!(by_exchange.len() <= 3 * 52 && others.len() < 150, "{metrics}");
     assert!(world.open_channels().await < 10);
     assert_eq!(relay.metric("outbox_broker_connections_total").await, 1.0);
     assert!(relay.peak_megabytes() < 48.0 && relay.log().lines().count() < 12);

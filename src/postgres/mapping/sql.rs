@@ -48,7 +48,10 @@ impl<'a> Sql<'a> {
             "CASE WHEN _toucher = '0' THEN false
                   ELSE {schema}.is_withdrawn(_id, _version, _toucher, (SELECT {schema}.withdrawals_are_open())) END"
         );
-        let partition_key = format!("left({}, {MAX_KEY_BYTES} + 1)", holes["ordering_key"]);
+        let partition_key = format!(
+            "CASE WHEN octet_length({0}) > {MAX_KEY_BYTES} THEN left({0}, {MAX_KEY_BYTES} + 1) ELSE {0} END",
+            holes["ordering_key"]
+        );
         let streams = Literal::words(settings.streams.names.iter().map(String::as_str)).0;
         let default_exchange = quoted(&settings.broker.exchange);
         holes.extend([

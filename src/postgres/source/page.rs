@@ -239,17 +239,27 @@ fn render_page(sql: &Sql<'_>, template: &str, own: (&str, &str)) -> String {
         "{message_id} AS _message_id, {content_type} AS _content_type, {content_encoding} AS _content_encoding,
         {message_type} AS _message_type, {correlation_id} AS _correlation_id, {reply_to} AS _reply_to,
         {priority} AS _priority, {ttl_ms} AS _ttl_ms, {partition_key} AS _partition_key";
-    // One character more than AMQP allows is enough to refuse the row.
-    const TEXTS: &str =
-        "left(_message_id, 256), left(_exchange, 256), left(_routing_key, 256), left(_content_type, 256),
-        left(_content_encoding, 256), left(_message_type, 256), left(_correlation_id, 256), left(_reply_to, 256)";
+    // One character more than AMQP allows is enough to refuse the row. Counting characters is slow.
+    let texts = [
+        "message_id",
+        "exchange",
+        "routing_key",
+        "content_type",
+        "content_encoding",
+        "message_type",
+        "correlation_id",
+        "reply_to",
+    ];
+    let texts = texts
+        .map(|name| format!("CASE WHEN octet_length(_{name}) > 256 THEN left(_{name}, 256) ELSE _{name} END"))
+        .join(", ");
     let [heading, properties] = [include_str!("heading.sql"), PROPERTIES].map(|part| sql.render(part, &[]));
     sql.render(
         template,
         &[
             ("heading", &heading),
             ("properties", &properties),
-            ("texts", TEXTS),
+            ("texts", &texts),
             ("small", &SMALL_BYTES.to_string()),
             own,
         ],
