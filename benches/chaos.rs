@@ -10,5 +10,6 @@ use support::chaos::{Plan, run};
 #[tokio::main]
 async fn main() {
     let plan = Plan::parse_from(std::env::args().filter(|argument| argument != "--bench"));
-    println!("{plan:?}: {:#?}", run(plan).await);
+    let [queue, stream] = run(plan).await;
+    println!("{plan:?}\nThe queue: {queue:#?}\nThe stream, whose duplicates are all from promotions: {stream:#?}");
 }

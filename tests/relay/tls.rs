@@ -29,6 +29,7 @@ async fn a_private_authority_is_trusted_a_wrong_one_is_not_and_client_certificat
     let ours = authority("ours");
     let ([certificate, key], [client_certificate, client_key]) = (issue(&ours, "server"), issue(&ours, "certified"));
     let (mut postgres, mut broker, port) = (Server::new("postgres", ""), Server::new("rabbitmq", ""), free_port());
+    let stream_port = free_port();
     for server in [&postgres, &broker] {
         for (name, pem) in [("ca.pem", &ours.pem()), ("cert.pem", &certificate), ("key.pem", &key)] {
             server.write(name, pem);
@@ -44,7 +45,8 @@ async fn a_private_authority_is_trusted_a_wrong_one_is_not_and_client_certificat
         "extra.conf",
         &format!(
             "listeners.ssl.1 = 127.0.0.1:{port}\nssl_options.cacertfile = {0}/ca.pem\nssl_options.certfile = {0}/cert.pem\n\
-             ssl_options.keyfile = {0}/key.pem\nssl_options.verify = verify_peer\nssl_options.fail_if_no_peer_cert = true\n",
+             ssl_options.keyfile = {0}/key.pem\nssl_options.verify = verify_peer\nssl_options.fail_if_no_peer_cert = true\n\
+             stream.listeners.tcp = none\nstream.listeners.ssl.1 = 127.0.0.1:{stream_port}\n",
             broker.path().display()
         ),
     );
@@ -67,8 +69,13 @@ async fn a_private_authority_is_trusted_a_wrong_one_is_not_and_client_certificat
 
     set_for_both(&mut world, "cert_file", &client_certificate);
     set_for_both(&mut world, "key_file", &client_key);
+    world.queue("stream", "stream", &[]).await;
+    world.stream_many(2, 5000, 1).await;
+    world.list_stream().set("streams.url", format!("rabbitmq-stream+tls://localhost:{stream_port}"));
     world.set("DATABASE_URL", database_url.replace("postgres@", "certified@")).relay_all().await.succeeded();
-    assert_eq!(world.received().await, [1]);
+    assert_eq!((world.received().await, world.streamed().await), (vec![1], Vec::from_iter(2..=5000)));
+    world.set("streams.url", format!("rabbitmq-stream+tls://127.0.0.1:{stream_port}"));
+    world.command(&["doctor"]).await.failed_with(1, "the TLS handshake failed");
 }
 
 #[tokio::test]

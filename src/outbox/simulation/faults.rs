@@ -129,7 +129,7 @@ impl World {
         let (scenario, index) = (self.scenario, self.random.usize(..self.replicas.len()));
         let (now, until) = (self.now, self.now + self.random.i64(0..6 * SECOND));
         let replica = &mut self.replicas[index];
-        match self.random.u8(..15) {
+        match self.random.u8(..16) {
             0 | 1 if scenario.has_bad_routes => {
                 let health =
                     *self.random.choice(&[Health::Well, Health::Full, Health::Silent, Health::Forbidden]).unwrap();
@@ -143,6 +143,7 @@ impl World {
             3 if scenario.reuses_ids => self.reuse_ids(),
             4 if scenario.reuses_ids => self.fail_over(),
             5 if scenario.reuses_ids => self.standby = self.table.clone(),
+            15 if scenario.reuses_ids => self.recreate_streams(),
             _ if !scenario.has_outages => {}
             6 => self.replace_replica(index),
             7 => {
@@ -217,7 +218,9 @@ impl World {
     /// The standby lacks the latest rows and marks, and gives their ids and versions out again.
     fn fail_over(&mut self) {
         let mut promoted = self.standby.clone();
-        (promoted.server, promoted.history) = (self.table.server + 1, self.table.history + 1);
+        // A snapshot of the files comes back with the history that it had.
+        promoted.history = if self.random.bool() { promoted.history } else { self.table.server as u32 };
+        promoted.server = self.table.server + 1;
         (promoted.open, promoted.roster, promoted.changes) = Default::default();
         self.old_primary = std::mem::replace(&mut self.table, promoted);
         self.promises.failed_over(&self.table);

@@ -118,7 +118,12 @@ impl World {
         let unconfirmed = replica.wire.unconfirmed().map(|publish| publish.content);
         self.promises.check_stop(&self.table.orders, replica.outbox.stopped_for(), unconfirmed);
         let sizes: Vec<usize> = replica.wire.unconfirmed().map(|publish| publish.bytes).collect();
-        Promises::check_risk(&scenario, &sizes, if scenario.reuses_ids { 0 } else { replica.at_risk.len() });
+        // Marks for an earlier server are void, and their rows are that fault's duplicates.
+        Promises::check_risk(
+            &scenario,
+            &sizes,
+            if scenario.reuses_ids || self.table.server > 1 { 0 } else { replica.at_risk.len() },
+        );
 
         while let Some(action) = self.replicas[index].outbox.next_action() {
             match action {

@@ -131,6 +131,11 @@ impl World {
         broker.links.retain(|link| link.replica.is_some() || (!link.unread.is_empty() && self.random.u8(..50) > 0));
     }
 
+    pub(super) fn recreate_streams(&mut self) {
+        STREAM_ROUTES.into_iter().for_each(|route| self.change_leader(route));
+        self.streams.last_numbers.clear();
+    }
+
     pub(super) fn change_leader(&mut self, route: usize) {
         for link in self.streams.links.extract_if(.., |link| link.route == route) {
             let news = News::Down { link: link.id, may_have_gap: false };

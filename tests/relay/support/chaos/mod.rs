@@ -1,8 +1,10 @@
-//! Three relays, a three-node cluster and busy writers, under a seeded schedule of faults.
+//! Three relays, a three-node cluster and busy writers, under a seeded schedule of faults. The rows of
+//! odd keys go to a stream, and the others to a queue.
 
 mod check;
 
 use std::{
+    collections::HashSet,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -79,6 +81,7 @@ struct Relay {
     process: Process,
     database: Proxy,
     nodes: Vec<Proxy>,
+    stream_ports: Vec<Proxy>,
 }
 
 /// The writers stay just ahead of the schedule, so that every fault meets traffic.
@@ -96,10 +99,14 @@ struct Chaos {
     address: Proxy,
     nodes: Vec<Server>,
     random: fastrand::Rng,
+    /// SQL for the message ids of the rows that have numbers.
+    numbered: &'static str,
+    /// Those that had one at a promotion, and so may be in the stream twice.
+    in_doubt: HashSet<String>,
 }
 
-/// Panics if a promise was broken.
-pub async fn run(plan: Plan) -> Verdict {
+/// Returns the verdicts on the queue and on the stream. Panics if a promise was broken.
+pub async fn run(plan: Plan) -> [Verdict; 2] {
     let mut chaos = Chaos::start(plan).await;
     let progress = Arc::new(Progress::default());
     let writers: Vec<_> = (0..WRITERS)
@@ -146,19 +153,16 @@ pub async fn run(plan: Plan) -> Verdict {
     }
     chaos.relays.clear();
 
-    let mut received = Vec::new();
     chaos.world.reconnect(&chaos.nodes[0].url()).await;
-    chaos
-        .world
-        .drain_each("inbox", |delivery| received.push(delivery.properties.message_id().clone().unwrap().to_string()))
-        .await;
-    let committed = chaos.world.sql("SELECT message_id, key, number FROM written").await;
-    let committed = committed.iter().map(|row| (row.get(0), (row.get(1), row.get(2)))).collect();
-    let verdict = check::check(&committed, &received, &fault_starts);
+    let (queue, _) = chaos.judge("inbox", 0, &fault_starts).await;
+    let (stream, streamed) = chaos.judge("stream", 1, &[]).await;
     // Every row is marked by now, so a missing row is also one that was marked without arriving.
-    let is_whole = verdict.missing + verdict.never_committed + verdict.out_of_order == 0;
-    assert!(is_whole && verdict.most_duplicates_in_one_fault <= 2 * WINDOW * PARTITIONS, "{plan:?}: {verdict:#?}");
-    verdict
+    let is_whole = |verdict: &Verdict| verdict.missing + verdict.never_committed + verdict.out_of_order == 0;
+    assert!(is_whole(&queue) && queue.most_duplicates_in_one_fault <= 2 * WINDOW * PARTITIONS, "{plan:?}: {queue:#?}");
+    let mut seen = HashSet::new();
+    let repeated = streamed.iter().find(|id| !seen.insert(*id) && !chaos.in_doubt.contains(*id));
+    assert!(is_whole(&stream) && repeated.is_none(), "{plan:?}: {repeated:?} is repeated; {stream:#?}");
+    [queue, stream]
 }
 
 impl Chaos {
@@ -167,6 +171,7 @@ impl Chaos {
         let address = Proxy::to(&postgres.url());
         let mut world = World::on(&address.url, Some(&nodes[0].url())).await.furnished().await;
         world.bind("inbox", "events", "fragile").await;
+        world.queue("stream", "stream", &[]).await;
         world
             .sql(&format!(
                 "CREATE TABLE aggregates AS SELECT key, 0::int8 AS last FROM generate_series(1, {KEYS}) key;
@@ -177,16 +182,40 @@ impl Chaos {
             .await;
         if let TableStyle::AdoptedUpdate | TableStyle::AdoptedDelete = plan.table {
             let mark = if let TableStyle::AdoptedDelete = plan.table { "delete" } else { "sent_at = now()" };
-            world.adopt_events(mark).await;
+            world
+                .set("table.columns.exchange", "CASE topic WHEN 'stream' THEN '' ELSE 'events' END")
+                .adopt_events(mark)
+                .await;
         }
-        world.retry_quickly().set("relay.max_unconfirmed", WINDOW).set("relay.partitions", PARTITIONS);
+        world.list_stream().retry_quickly().set("relay.max_unconfirmed", WINDOW).set("relay.partitions", PARTITIONS);
         let mut relays = Vec::new();
         for first_node in 0..3 {
             let database = Proxy::to(&world.database_url);
+            let stream_ports: Vec<_> = nodes.iter().map(|node| Proxy::to(&node.stream_url())).collect();
             let nodes: Vec<_> = (0..3).map(|node| Proxy::to(&nodes[(first_node + node) % 3].url())).collect();
-            relays.push(Relay { process: start_relay(&mut world, &database, &nodes), database, nodes });
+            let process = start_relay(&mut world, &database, &nodes, &stream_ports);
+            relays.push(Relay { process, database, nodes, stream_ports });
         }
-        Self { world, relays, postgres, address, nodes, random: fastrand::Rng::with_seed(plan.seed) }
+        let numbered = match plan.table {
+            TableStyle::BuiltIn => {
+                "SELECT message_id FROM outbox.messages WHERE id IN (SELECT unnest(ids) FROM outbox.stream_batches)"
+            }
+            _ => "SELECT id FROM events WHERE seq IN (SELECT unnest(ids) FROM outbox.stream_batches)",
+        };
+        let random = fastrand::Rng::with_seed(plan.seed);
+        Self { world, relays, postgres, address, nodes, random, numbered, in_doubt: HashSet::new() }
+    }
+
+    /// Also returns the message ids that arrived.
+    async fn judge(&self, queue: &str, parity: i32, fault_starts: &[usize]) -> (Verdict, Vec<String>) {
+        let mut received = Vec::new();
+        self.world
+            .drain_each(queue, |delivery| received.push(delivery.properties.message_id().clone().unwrap().to_string()))
+            .await;
+        let committed =
+            self.world.sql(&format!("SELECT message_id, key, number FROM written WHERE key % 2 = {parity}")).await;
+        let committed = committed.iter().map(|row| (row.get(0), (row.get(1), row.get(2)))).collect();
+        (check::check(&committed, &received, fault_starts), received)
     }
 
     async fn depth(&mut self) -> usize {
@@ -213,6 +242,9 @@ impl Chaos {
         self.world.session("CREATE TABLE barrier (); DROP TABLE barrier").await;
         self.postgres = standby;
         self.postgres.promote().await;
+        let mut promoted = PgConnection::connect(&at_port(&self.world.database_url, self.postgres.port)).await.unwrap();
+        self.in_doubt
+            .extend(sqlx::raw_sql(self.numbered).fetch_all(&mut promoted).await.unwrap().iter().map(|row| row.get(0)));
         self.address.point_at(&self.postgres.url());
         self.address.cut();
     }
@@ -227,7 +259,7 @@ impl Chaos {
             Fault::KillRelay => {
                 relay.process.kill();
                 sleep(brief).await;
-                relay.process = start_relay(&mut self.world, &relay.database, &relay.nodes);
+                relay.process = start_relay(&mut self.world, &relay.database, &relay.nodes, &relay.stream_ports);
             }
             Fault::FreezeRelay => {
                 relay.process.signal(Signal::SIGSTOP);
@@ -235,15 +267,14 @@ impl Chaos {
                 relay.process.signal(Signal::SIGCONT);
             }
             Fault::CutBrokerLink | Fault::CutDatabaseLink => {
-                let links = if let Fault::CutBrokerLink = fault {
-                    &relay.nodes[..]
-                } else {
-                    std::slice::from_ref(&relay.database)
+                let links: Vec<_> = match fault {
+                    Fault::CutBrokerLink => relay.nodes.iter().chain(&relay.stream_ports).collect(),
+                    _ => vec![&relay.database],
                 };
-                links.iter().for_each(if is_silent { Proxy::freeze_all } else { Proxy::go_down });
+                links.iter().copied().for_each(if is_silent { Proxy::freeze_all } else { Proxy::go_down });
                 sleep(brief).await;
-                links.iter().for_each(Proxy::cut);
-                links.iter().for_each(Proxy::come_up);
+                links.iter().copied().for_each(Proxy::cut);
+                links.iter().copied().for_each(Proxy::come_up);
             }
             Fault::RemoveBinding => {
                 self.world.unbind("inbox", "events", "fragile").await;
@@ -274,7 +305,8 @@ impl Chaos {
     }
 }
 
-fn start_relay(world: &mut World, database: &Proxy, nodes: &[Proxy]) -> Process {
+fn start_relay(world: &mut World, database: &Proxy, nodes: &[Proxy], stream_ports: &[Proxy]) -> Process {
+    world.set("streams.url", stream_ports.iter().map(|port| port.url.as_str()).collect::<Vec<_>>().join(","));
     let urls: Vec<_> = nodes.iter().map(|node| at_port(&world.amqp_url, port_of(&node.url))).collect();
     world.set("DATABASE_URL", &database.url).set("AMQP_URL", urls.join(",")).relay()
 }
@@ -284,7 +316,7 @@ async fn write(url: String, plan: Plan, writer: u64, progress: Arc<Progress>) {
     let mut random = fastrand::Rng::with_seed(plan.seed * WRITERS + writer);
     let into_outbox = match plan.table {
         TableStyle::BuiltIn => {
-            "outbox.messages (exchange, message_id, routing_key, ordering_key, payload) SELECT 'events',"
+            "outbox.messages (exchange, message_id, routing_key, ordering_key, payload) SELECT CASE key % 2 WHEN 1 THEN '' ELSE 'events' END,"
         }
         _ => "events (id, topic, aggregate, body) SELECT",
     };
@@ -304,7 +336,7 @@ async fn write(url: String, plan: Plan, writer: u64, progress: Arc<Progress>) {
             "BEGIN;
              WITH locked AS (UPDATE aggregates SET last = last + {rows} WHERE key = {key} RETURNING last),
              made AS (INSERT INTO written SELECT gen_random_uuid(), {key}, generate_series(last - {rows} + 1, last) FROM locked RETURNING *)
-             INSERT INTO {into_outbox} message_id, CASE WHEN number % 5 = 0 THEN 'fragile' ELSE 'ok' END, key, to_jsonb(number)
+             INSERT INTO {into_outbox} message_id, CASE WHEN key % 2 = 1 THEN 'stream' WHEN number % 5 = 0 THEN 'fragile' ELSE 'ok' END, key, to_jsonb(number)
              FROM made ORDER BY number;
              SELECT pg_sleep({delay}); {}",
             if commits { "COMMIT" } else { "ROLLBACK" }
