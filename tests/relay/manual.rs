@@ -27,6 +27,7 @@ fn no_snippet_lacks_a_test() {
         "existing-tables.md sh toml",
         "producing.md sql sql python python python python js java",
         "runbook.md sh sh sh sh sh sh sh",
+        "streams.md toml sql",
     ];
     assert_eq!(found, tested);
 }
@@ -121,4 +122,17 @@ async fn debeziums_slot_on_a_quiet_table_shows_when_nothing_is_left() {
     world.sql(&format!("SELECT pg_replication_slot_advance('{}', '{streamed}')", world.name)).await;
     assert_eq!(world.number(&step).await, 0);
     world.sql(&format!("SELECT pg_drop_replication_slot('{}')", world.name)).await;
+}
+
+#[tokio::test]
+async fn the_rows_of_the_streams_page_reach_their_streams() {
+    let mut world = World::new().await;
+    world.sql(&snippets("streams", "sql")[0]).await;
+    world
+        .configure(&snippets("streams", "toml")[0])
+        .set("streams.url", variable("STREAM_URL"))
+        .relay_all()
+        .await
+        .succeeded();
+    assert_eq!((world.unpublished().await, world.number("SELECT sum(last) FROM outbox.stream_writers").await), (0, 2));
 }
