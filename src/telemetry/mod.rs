@@ -216,6 +216,9 @@ impl Telemetry {
             Doubt::StreamIsBehind => {
                 "the stream lacks rows that it confirmed: it was made anew or lost data; see `outbox-relay replay`"
             }
+            Doubt::Changed => {
+                "a numbered row was changed, so the rows after it may be in the stream twice; `read` on the stream prevents that"
+            }
             Doubt::Unsendable => "some numbered rows cannot be sent as they were, so they may be in the stream twice",
         };
         if self.should_log(&format!("{stream}: {what}")) {

@@ -53,11 +53,25 @@ async fn rows_that_were_sent_and_not_marked_are_not_stored_again() {
 #[tokio::test]
 async fn numbered_rows_that_never_left_go_as_the_table_has_them_now_and_in_order() {
     let mut world = World::with_stream().await;
-    let (mut relay, _port) = numbered_and_unsent(&mut world, 9, 3).await;
+    // Sending 5 under its old number would pass over 4, and a relay that still had that one would get a confirm.
+    let (mut relay, _port) = numbered_and_unsent(&mut world, 9, 0).await;
     relay.kill();
     world.sql("UPDATE outbox.messages SET payload = '44' WHERE id = 4; DELETE FROM outbox.messages WHERE id = 2; DELETE FROM outbox.replicas").await;
     world.relay_all().await.succeeded();
-    assert_eq!(world.streamed().await, [1, 3, 5, 6, 8, 9, 44, 7]);
+    assert_eq!(world.streamed().await, [1, 3, 44, 5, 6, 7, 8, 9]);
+}
+
+#[tokio::test]
+async fn an_edit_or_a_cancel_that_is_rolled_back_during_a_takeover_repeats_no_other_row() {
+    let world = World::with_stream().await;
+    sent_and_unmarked(&world, 1, 4, 1).await;
+    world.sql("UPDATE outbox.messages SET payload = '22' WHERE id = 2").await;
+    let producer = world.session("BEGIN; SELECT outbox.cancel(message_id) FROM outbox.messages WHERE id = 3").await;
+    let relay = world.relay();
+    relay.metric_becomes(r#"outbox_destinations_shut{reason="unavailable"}"#, 1.0).await;
+    drop(producer);
+    world.unpublished_becomes(0).await;
+    assert_eq!(world.streamed().await, [1, 2, 3, 4, 22]);
 }
 
 #[tokio::test]

@@ -129,7 +129,7 @@ impl World {
         let (scenario, index) = (self.scenario, self.random.usize(..self.replicas.len()));
         let (now, until) = (self.now, self.now + self.random.i64(0..6 * SECOND));
         let replica = &mut self.replicas[index];
-        match self.random.u8(..16) {
+        match self.random.u8(..18) {
             0 | 1 if scenario.has_bad_routes => {
                 let health =
                     *self.random.choice(&[Health::Well, Health::Full, Health::Silent, Health::Forbidden]).unwrap();
@@ -159,6 +159,12 @@ impl World {
             }
             12 => self.drops_connections_until = until,
             13 => STREAM_ROUTES.into_iter().for_each(|route| self.change_leader(route)),
+            16 | 17 => self
+                .streams
+                .links
+                .iter_mut()
+                .filter(|link| link.replica == Some(index))
+                .for_each(|link| link.stalled_until = until),
             14 if scenario.has_streams => self.crash_postgres(),
             _ => {}
         }

@@ -1,6 +1,6 @@
 //! A model of the streams, which deduplicate by number, and of the table's record of those numbers.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 
 use super::{DATABASE_EPOCH, Health, World, table::Table};
 use crate::{
@@ -37,6 +37,8 @@ pub struct Link {
     pub replica: Option<usize>,
     unread: VecDeque<(String, Number, RowId, u64)>,
     unconfirmed: Vec<Number>,
+    /// What is written to it is delayed until then.
+    pub stalled_until: Micros,
 }
 
 #[derive(Default)]
@@ -78,6 +80,7 @@ impl World {
                         replica: Some(index),
                         unread: VecDeque::new(),
                         unconfirmed: Vec::new(),
+                        stalled_until: 0,
                     });
                     News::Up { link, max_message_bytes: usize::MAX }
                 }
@@ -104,13 +107,16 @@ impl World {
     }
 
     pub(super) fn streams_are_busy(&self) -> bool {
-        let is_busy = |link: &Link| link.unread.len() + link.unconfirmed.len() > 0;
+        let is_busy = |link: &Link| link.unread.len() + link.unconfirmed.len() > 0 && self.now >= link.stalled_until;
         self.streams.links.iter().any(|link| is_busy(link) && self.routes[link.route].health != Health::Silent)
     }
 
     pub(super) fn step_streams(&mut self) {
         let broker = &mut self.streams;
         for link in broker.links.iter_mut().filter(|link| self.routes[link.route].health != Health::Silent) {
+            if self.now < link.stalled_until {
+                continue;
+            }
             // What a dead replica wrote comes late, and often not at all.
             let count =
                 if link.replica.is_some() { self.random.usize(..4) } else { usize::from(self.random.u8(..20) == 0) };
@@ -154,10 +160,10 @@ impl Table {
         }
         match step {
             Step::Open { server, .. } | Step::Number { server, .. } if server != self.server => None,
-            Step::Open { stream, writer, slots, distrusted, .. } => {
+            Step::Open { stream, writer, slots, cuts, .. } => {
                 let overlaps = |other: &StoredWriter| other.stream == stream && other.slots & slots != 0;
                 let closed: Vec<_> = self.writers.extract_if(.., |other| overlaps(other)).collect();
-                let owed = self.strike_out(now, overlaps, &distrusted);
+                let owed = self.strike_out(now, overlaps, &cuts);
                 let own = Closed { writer, last: 0, settled: 0 };
                 self.writers.push(StoredWriter { closed: own, stream, slots, history: self.history });
                 let has_new_history = closed.iter().any(|closed| closed.history != self.history);
@@ -181,8 +187,13 @@ impl Table {
                     };
                     for (number, ticket) in (batch.first..).zip(batch.tickets) {
                         (of.closed.last, of.closed.settled) = (number, batch.settled);
-                        let numbered =
-                            Numbered { writer: batch.writer.clone(), number, id: ticket.id, version: ticket.version };
+                        let numbered = Numbered {
+                            writer: batch.writer.clone(),
+                            number,
+                            id: ticket.id,
+                            version: ticket.version,
+                            is_sound: true,
+                        };
                         self.numbers.push(StoredNumber { numbered, of: of.clone() });
                     }
                     self.numbers.retain(|stored| {
@@ -199,23 +210,17 @@ impl Table {
         &mut self,
         now: Micros,
         overlaps: impl Fn(&StoredWriter) -> bool,
-        distrusted: &[String],
+        cuts: &[(String, Number)],
     ) -> Vec<Numbered> {
-        let (mut numbers, mut changed_keys, mut owed) = (std::mem::take(&mut self.numbers), HashSet::new(), Vec::new());
+        let (mut numbers, mut owed) = (std::mem::take(&mut self.numbers), Vec::new());
         numbers.retain(|StoredNumber { numbered, of }| {
             if !overlaps(of) {
                 return true;
             }
-            let Some((version, key, is_due)) = self.undelivered(now, numbered.id) else { return false };
-            let is_trusted = of.history == self.history && !distrusted.contains(&numbered.writer);
-            let lane = key.map(|key| (numbered.writer.clone(), key));
-            if !(is_trusted && is_due && version == numbered.version)
-                || lane.as_ref().is_some_and(|lane| changed_keys.contains(lane))
-            {
-                changed_keys.extend(lane);
-                return false;
-            }
-            owed.push(numbered.clone());
+            let is_cut = of.history != self.history
+                || cuts.iter().any(|(writer, first)| *writer == numbered.writer && numbered.number >= *first);
+            let Some((version, is_due)) = self.undelivered(now, numbered.id).filter(|_| !is_cut) else { return false };
+            owed.push(Numbered { is_sound: is_due && version == numbered.version, ..numbered.clone() });
             true
         });
         self.numbers = numbers;
@@ -223,9 +228,9 @@ impl Table {
         owed
     }
 
-    fn undelivered(&self, now: Micros, id: RowId) -> Option<(Version, Option<i64>, bool)> {
+    fn undelivered(&self, now: Micros, id: RowId) -> Option<(Version, bool)> {
         let (_, row) = self.pending(id, id).next()?;
         let is_delivered = row.record().is_some_and(|record| record.failure.reason == Reason::Unmarked);
-        (!is_delivered).then_some((row.version, row.key, row.due_at().is_some_and(|at| at <= now)))
+        (!is_delivered).then_some((row.version, row.due_at().is_some_and(|at| at <= now)))
     }
 }

@@ -7,7 +7,9 @@
 //! A wrong number would lose a row in silence. Two rules prevent that:
 //!
 //! 1. A writer's name is random, and only the process that made it gives out its numbers.
-//! 2. A number is passed over only once its row is marked, or the table has struck the number out for good.
+//! 2. A number is passed over only if its row is gone for good. At any other row that cannot be sent as it
+//!    was, the writer is *cut*: that row and all after it go under new numbers. Others may still be sending
+//!    the old ones, and must never get a confirm for a row that the stream lacks.
 
 mod request;
 mod target;
@@ -173,7 +175,7 @@ impl Streams {
         for target in targets(&mut self.listed).filter(|target| links.contains(&target.link)) {
             match &mut answer {
                 None => target.give_up(now, &mut self.outputs),
-                Some(Answer::Opened(opened)) => target.opened(now, std::mem::take(opened), &mut self.outputs),
+                Some(Answer::Opened(opened)) => target.opened(std::mem::take(opened), &mut self.outputs),
                 Some(Answer::Fetched(page)) => {
                     target.fetched(now, asked_at, std::mem::take(page), &self.encoder, &mut self.outputs)
                 }

@@ -74,8 +74,8 @@ pub enum News {
 #[derive(Clone, Debug)]
 pub enum Step {
     /// Closes the stream's writers that have any of these slots, and opens a new one. Strikes out for good
-    /// those of their numbers that must not be sent any more, and all of the `distrusted` writers'.
-    Open { server: Server, stream: String, writer: String, slots: Slots, distrusted: Vec<String> },
+    /// the numbers of rows that are gone, and for each cut, its writer's from that number on.
+    Open { server: Server, stream: String, writer: String, slots: Slots, cuts: Vec<(String, Number)> },
     /// These rows, in this order.
     Fetch { ids: Vec<RowId>, max_bytes: usize },
     /// Commits the batches whose writers are still open.
@@ -120,6 +120,8 @@ pub struct Numbered {
     pub number: Number,
     pub id: RowId,
     pub version: Version,
+    /// Its row is due, and as it was.
+    pub is_sound: bool,
 }
 
 /// Why a stream may not hold each row exactly once.
@@ -130,4 +132,6 @@ pub enum Doubt {
     StreamIsBehind,
     /// The broker refused a numbered row, or it can no longer be encoded.
     Unsendable,
+    /// A numbered row was changed, and the broker will not say whether it has the rows after it.
+    Changed,
 }

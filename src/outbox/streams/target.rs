@@ -43,7 +43,7 @@ pub struct Target {
     owed: VecDeque<Numbered>,
     /// Rows that are in the stream under an earlier writer's number, and only need their marks.
     stored: FxHashSet<(RowId, Version)>,
-    distrusted: Vec<String>,
+    cuts: Vec<(String, Number)>,
     fetch_rows: usize,
     failures: u32,
 }
@@ -59,7 +59,7 @@ impl Target {
             max_message_bytes: 0,
             owed: VecDeque::new(),
             stored: FxHashSet::default(),
-            distrusted: Vec::new(),
+            cuts: Vec::new(),
             fetch_rows: usize::MAX,
             failures: 0,
         }
@@ -118,7 +118,7 @@ impl Target {
     pub fn down(&mut self, now: Micros, may_have_gap: bool, outputs: &mut Outputs) {
         if may_have_gap {
             let writer = self.owed.front().map_or(&self.writer.name, |owed| &owed.writer);
-            self.distrust(writer.clone(), Doubt::Unsendable, outputs);
+            self.distrust(writer.clone(), outputs);
         }
         self.give_up(now, outputs);
     }
@@ -135,23 +135,26 @@ impl Target {
         if let State::ToOpen = self.state {
             // A name is never used again, so no restore or failover can make a number be given twice.
             self.writer = Writer::new(format!("outbox-relay-{:032x}", outputs.random.u128(..)));
-            let (stream, writer, distrusted) = (self.stream.clone(), self.writer.name.clone(), self.distrusted.clone());
-            return Step::Open { server: self.tenure.server, stream, writer, slots: self.tenure.slots, distrusted };
+            let (stream, writer, cuts) = (self.stream.clone(), self.writer.name.clone(), self.cuts.clone());
+            return Step::Open { server: self.tenure.server, stream, writer, slots: self.tenure.slots, cuts };
         }
         let of_one_writer = self.owed.iter().take_while(|owed| owed.writer == self.owed[0].writer);
         let ids = of_one_writer.take(self.fetch_rows.min(policy.page_rows)).map(|owed| owed.id).collect();
         Step::Fetch { ids, max_bytes: policy.page_bytes() }
     }
 
-    pub fn opened(&mut self, now: Micros, Opened { closed, owed, has_new_history }: Opened, outputs: &mut Outputs) {
-        self.distrusted.clear();
-        self.stored = owed.iter().map(|owed| (owed.id, owed.version)).collect();
+    pub fn opened(&mut self, Opened { mut closed, owed, has_new_history }: Opened, outputs: &mut Outputs) {
+        self.cuts.clear();
         self.owed = owed.into();
         if has_new_history {
             outputs.effects.push_back(Effect::Doubt(self.stream.clone(), Doubt::NewHistory));
+            closed.clear();
         }
-        if closed.is_empty() || has_new_history {
-            return self.go_on_finishing(now, outputs);
+        // Whoever closed the others has compared them with the stream.
+        for owed in self.owed.iter().filter(|owed| !owed.is_sound) {
+            if !closed.iter().any(|closed| closed.writer == owed.writer) {
+                closed.push(Closed { writer: owed.writer.clone(), last: Number::MAX, settled: 0 });
+            }
         }
         outputs.order(Order::Ask {
             link: self.link,
@@ -160,19 +163,25 @@ impl Target {
         self.state = State::Asking(closed);
     }
 
-    /// A sequence counts writes that are not yet safe, so it can raise a doubt and never settles a row.
+    /// A sequence counts writes that are not yet safe, so it settles no row. It does show which numbers the
+    /// leader at the other end of this link has, and leaving those out passes over nothing.
     pub fn sequences(&mut self, now: Micros, last: &[Option<Number>], outputs: &mut Outputs) {
         let State::Asking(closed) = std::mem::replace(&mut self.state, State::ToOpen) else { return };
-        for (closed, last) in closed.into_iter().zip(last) {
-            match *last {
-                Some(last) if last > closed.last => self.distrust(closed.writer, Doubt::StreamIsAhead, outputs),
-                Some(last) if last < closed.settled => {
-                    outputs.effects.push_back(Effect::Doubt(self.stream.clone(), Doubt::StreamIsBehind));
-                }
-                _ => {}
-            }
+        for (closed, &last) in closed.into_iter().zip(last) {
+            let is_in_the_way =
+                |owed: &&Numbered| owed.writer == closed.writer && !owed.is_sound && Some(owed.number) > last;
+            let changed = self.owed.iter().find(is_in_the_way).map(|owed| owed.number);
+            let (cut_at, doubt) = match last {
+                Some(last) if last > closed.last => (Some(0), Some(Doubt::StreamIsAhead)),
+                Some(last) => (changed, (last < closed.settled).then_some(Doubt::StreamIsBehind)),
+                None => (changed, changed.map(|_| Doubt::Changed)),
+            };
+            self.cuts.extend(cut_at.map(|first| (closed.writer, first)));
+            outputs.effects.extend(doubt.map(|doubt| Effect::Doubt(self.stream.clone(), doubt)));
         }
-        if self.distrusted.is_empty() {
+        if self.cuts.is_empty() {
+            self.owed.retain(|owed| owed.is_sound);
+            self.stored = self.owed.iter().map(|owed| (owed.id, owed.version)).collect();
             self.go_on_finishing(now, outputs);
         }
     }
@@ -190,12 +199,12 @@ impl Target {
                 break;
             }
             if messages.add(owed.number, row, encoder, self.max_message_bytes).is_err() {
-                self.distrust(writer.clone(), Doubt::Unsendable, outputs);
+                self.distrust(writer.clone(), outputs);
                 break;
             }
         }
-        // A number may be passed over only after it has been struck out in the table.
-        if messages.ends.is_empty() || !self.distrusted.is_empty() {
+        // The row has changed since, or an open transaction may be cancelling it.
+        if messages.ends.is_empty() || !self.cuts.is_empty() {
             return self.give_up(now, outputs);
         }
         self.state = State::Finishing { unconfirmed: messages.ends.iter().map(|end| end.0).collect(), since: now };
@@ -248,8 +257,8 @@ impl Target {
     }
 
     /// Its rows will go under new numbers. That may repeat them, where the old numbers could lose them.
-    fn distrust(&mut self, writer: String, doubt: Doubt, outputs: &mut Outputs) {
-        self.distrusted.push(writer);
-        outputs.effects.push_back(Effect::Doubt(self.stream.clone(), doubt));
+    fn distrust(&mut self, writer: String, outputs: &mut Outputs) {
+        self.cuts.push((writer, 0));
+        outputs.effects.push_back(Effect::Doubt(self.stream.clone(), Doubt::Unsendable));
     }
 }

@@ -8,20 +8,21 @@ use super::{
     mapping::{Care, Sql},
 };
 use crate::{
-    message::{RowId, Server, Version},
+    message::Server,
     outbox::streams::{Answer, Batch, Closed, Number, Numbered, Opened, Step},
 };
 
 impl Store {
     pub async fn stream_step(&mut self, step: &Step) -> Result<Answer> {
         Ok(match step {
-            Step::Open { server, stream, writer, slots, distrusted } => {
+            Step::Open { server, stream, writer, slots, cuts } => {
                 let arguments = [
                     (*server).into(),
                     stream.as_str().into(),
                     writer.as_str().into(),
                     (*slots as i64).into(),
-                    Literal::words(distrusted.iter().map(String::as_str)),
+                    Literal::words(cuts.iter().map(|(writer, _)| writer.as_str())),
+                    Literal::array(cuts.iter().map(|&(_, first)| first as i64)),
                 ];
                 Answer::Opened(self.open_writer(&arguments).await?)
             }
@@ -57,16 +58,10 @@ impl Store {
             opened.closed.push(Closed { writer, last: last as Number, settled: settled as Number });
         }
         for mut fields in rows[2..].iter().map(Fields::of) {
-            let (writer, numbers, ids, versions): (String, Vec<i64>, Vec<RowId>, Vec<i64>) =
-                (fields.take()?, fields.take()?, fields.take()?, fields.take()?);
-            for (number, (id, version)) in numbers.into_iter().zip(ids.into_iter().zip(versions)) {
-                opened.owed.push(Numbered {
-                    writer: writer.clone(),
-                    number: number as Number,
-                    id,
-                    version: version as Version,
-                });
-            }
+            let writer: String = fields.take()?;
+            let numbered =
+                |(number, id, version, is_sound)| Numbered { writer: writer.clone(), number, id, version, is_sound };
+            opened.owed.extend(serde_json::from_str::<Vec<_>>(fields.take()?)?.into_iter().map(numbered));
         }
         Ok(opened)
     }

@@ -1,27 +1,28 @@
--- Of the numbers that closed writers gave out for the stream $2 and the slots $4, keeps and returns those that
--- can be sent as they were. The rest are struck out for good: all of the writers $5 or of another history, those
--- whose rows are gone or changed, and those behind a changed row of their key, which must go first.
+-- Returns the numbers that closed writers gave out for the stream $2 and the slots $4, each with whether its row
+-- can be sent as it was. It strikes out for good those whose rows are gone or delivered, all of another history,
+-- and those of each of the writers $5 from its number in $6 on.
 WITH _batches AS MATERIALIZED (
-    SELECT writer, last, ids, versions, history = (SELECT {schema}.history()) AND writer <> ALL($5::text[]) AS is_trusted
+    SELECT writer, last, ids, versions,
+           CASE WHEN history <> (SELECT {schema}.history()) THEN 0
+                ELSE (SELECT min(first) FROM unnest($5::text[], $6::int8[]) AS cut (name, first) WHERE name = writer) END AS cut_at
     FROM {schema}.stream_batches WHERE stream = $2::text AND slots & $4::int8 <> 0 AND {server} = $1::int8
 ), _rows AS MATERIALIZED (
-    SELECT _id, _key, _version, _state <> 'dead' AND _due_at > clock_timestamp() IS NOT TRUE AND NOT {is_withdrawn} AS _is_due
+    SELECT _id, _version, _state <> 'dead' AND _due_at > clock_timestamp() IS NOT TRUE AS _is_due
     FROM ({candidates}) t WHERE _state <> 'discarded' AND _delivered IS NOT TRUE
-), _numbers AS (
-    SELECT writer, last, last - cardinality(ids) + place AS number, id, version, _key,
-           is_trusted AND _is_due AND _version = version AS is_sound
-    FROM _batches CROSS JOIN LATERAL unnest(ids, versions) WITH ORDINALITY AS entry (id, version, place)
+), _numbers AS MATERIALIZED (
+    SELECT writer, last, number, id, version, _is_due AND _version = version AS is_sound,
+           _id IS NOT NULL AND number >= cut_at IS NOT TRUE AS is_kept
+    FROM _batches CROSS JOIN LATERAL (
+        SELECT id, version, last - cardinality(ids) + place AS number FROM unnest(ids, versions) WITH ORDINALITY AS entry (id, version, place)
+    ) entry
     LEFT JOIN _rows ON _id = id
-), _judged AS MATERIALIZED (
-    SELECT *, is_sound AND (_key IS NULL OR bool_and(is_sound) OVER (PARTITION BY writer, _key ORDER BY number)) AS is_kept
-    FROM _numbers
 ), _rewritten AS MATERIALIZED (
-    SELECT writer, last, array_agg(CASE WHEN is_kept THEN id END ORDER BY number) AS ids, bool_or(is_kept) IS TRUE AS has_any
-    FROM _judged GROUP BY writer, last
+    SELECT writer, last, array_agg(CASE WHEN is_kept THEN id END ORDER BY number) AS ids, bool_or(is_kept) AS has_any
+    FROM _numbers GROUP BY writer, last
 ), _updated AS (
     UPDATE {schema}.stream_batches b SET ids = r.ids FROM _rewritten r WHERE (b.writer, b.last) = (r.writer, r.last) AND has_any
 ), _deleted AS (
     DELETE FROM {schema}.stream_batches b USING _rewritten r WHERE (b.writer, b.last) = (r.writer, r.last) AND NOT has_any
 )
-SELECT writer, array_agg(number ORDER BY number), array_agg(id ORDER BY number), array_agg(version::text::int8 ORDER BY number)
-FROM _judged WHERE is_kept GROUP BY writer
+SELECT writer, json_agg(json_build_array(number, id, version::text::int8, is_sound) ORDER BY number)
+FROM _numbers WHERE is_kept GROUP BY writer
