@@ -37,12 +37,12 @@ pub async fn look(settings: &Settings, name: &str) -> Result<Layout> {
              declare it, as [topology] can, or take it out of streams.names"
         );
     }
-    // The broker takes any exchange's queues for partitions.
+    // The broker takes any exchange's queues for partitions. An ordinary one only shares a missing stream's name.
     for partition in &partitions {
-        if let Leader::NoStream = leader_of(&mut connection, partition).await? {
-            bail!(
-                "the exchange {name:?} is no super stream, as {partition:?} is no stream; take it out of streams.names"
-            );
+        if !partition.starts_with(&format!("{name}-"))
+            || matches!(leader_of(&mut connection, partition).await?, Leader::NoStream)
+        {
+            return Ok(Layout::Stream);
         }
     }
     Ok(Layout::Partitions(partitions))

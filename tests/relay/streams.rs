@@ -163,3 +163,18 @@ async fn doctor_points_out_a_stream_that_is_fed_over_amqp() {
     assert!(!world.list_stream().run("doctor").await.succeeded().stdout.contains("fed over"));
     world.set("AMQP_URL", "amqps://localhost").run("run").await.failed_with(2, "rabbitmq-stream+tls://");
 }
+
+#[tokio::test]
+async fn an_exchange_that_has_a_missing_streams_name_routes_as_ever() {
+    let mut world = World::with_stream().await;
+    world.queue("other", "stream", &[]).await;
+    world.unbind("inbox", "events", "ok.#").await;
+    for stream in ["stream", "other"] {
+        world.bind(stream, "events", "ok").await;
+    }
+    world.insert_many(1, 20, 20).await;
+    let _relay = world.set("streams.names", "events").relay();
+    world.unpublished_becomes(0).await;
+    assert_eq!(world.streamed().await.len(), 20);
+    world.run("doctor").await.failed_with(1, r#"there is no stream "events""#);
+}

@@ -153,7 +153,18 @@ pub async fn run(plan: Plan) -> [Verdict; 2] {
     }
     chaos.relays.clear();
 
-    chaos.world.reconnect(&chaos.nodes[0].url()).await;
+    let mut nodes = chaos.nodes.iter().cycle();
+    eventually("a node has a member of the stream running", async || {
+        chaos.world.reconnect(&nodes.next().unwrap().url()).await;
+        chaos.world.channel.basic_qos(1, Default::default()).await.unwrap();
+        chaos
+            .world
+            .channel
+            .basic_consume("stream".into(), "".into(), Default::default(), Default::default())
+            .await
+            .is_ok()
+    })
+    .await;
     let (queue, _) = chaos.judge("inbox", 0, &fault_starts).await;
     let (stream, streamed) = chaos.judge("stream", 1, &[]).await;
     // Every row is marked by now, so a missing row is also one that was marked without arriving.
