@@ -33,7 +33,7 @@ pub enum ReplayStep {
 pub struct Owed {
     pub server: Server,
     /// In id order.
-    pub rows: Vec<Box<Row>>,
+    pub rows: Vec<Row>,
     /// The last id that was looked at, or `None` at the end of the list.
     pub through: Option<RowId>,
     pub has_ended: bool,
@@ -180,7 +180,7 @@ impl Replays {
         job.has_ended = owed.has_ended;
         let Some(through) = owed.through else { return self.end_pass(now, replay) };
         for row in owed.rows.into_iter().filter(|row| !row.key.is_some_and(|key| job.pass.held.contains(&key))) {
-            self.lanes.push(Queued { bytes: row.bytes(), row, checked_at: now });
+            self.lanes.push(Queued { bytes: row.bytes(), row: Box::new(row), checked_at: now });
         }
         self.round = Some(Round { replay, server, through, first_dropped: None, sent: Vec::new(), failure: None });
     }

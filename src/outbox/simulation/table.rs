@@ -207,7 +207,7 @@ impl Table {
             Standing::Due(row) => row,
             _ => unreachable!("a published row is due"),
         };
-        let rows: Vec<_> = owed.map(row).collect();
+        let rows: Vec<_> = owed.map(|id| *row(id)).collect();
         Some(Owed { server: self.server, through: rows.last().map(|row| row.ticket.id), rows, has_ended })
     }
 

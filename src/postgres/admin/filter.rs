@@ -77,7 +77,7 @@ impl Store {
     pub(super) async fn search(&mut self, build: impl Fn(&Sql<'_>) -> String) -> Result<Vec<PgRow>> {
         self.session.set_deadline(SEARCH_DEADLINE);
         let [fast, careful] =
-            [Care::Fast, Care::RowByRow].map(|care| build(&Sql::new(&self.settings, &self.shape, care).as_sent()));
+            [Care::Fast, Care::RowByRow].map(|care| build(&Sql::new(&self.settings, &self.shape, care).into_sent()));
         let rows = match self.session.transaction(&fast).await {
             Err(error) if is_data_error(&error) && careful != fast => self.session.transaction(&careful).await,
             rows => rows,

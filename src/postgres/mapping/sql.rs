@@ -83,11 +83,11 @@ impl<'a> Sql<'a> {
             ("inline_size", INLINE_BYTES.min(settings.relay.max_message_size).to_string()),
         ]);
         let sql = Self { shape, care, holes };
-        if shape.is_of_published { sql.as_sent() } else { sql }
+        if shape.is_of_published { sql.into_sent() } else { sql }
     }
 
     /// With the exchange and the routing key that a row went to, or will.
-    pub fn as_sent(mut self) -> Self {
+    pub fn into_sent(mut self) -> Self {
         const CORRECTED: &str = "CASE WHEN {position} BETWEEN (SELECT min(id) FROM {schema}.corrections) AND (SELECT max(id) FROM {schema}.corrections)
             THEN (SELECT _text FROM (SELECT id AS _of, stamp AS _stamp, {field} AS _text FROM {schema}.corrections) _corrections
                   WHERE _of = {position} AND _stamp = {stamp}) END";

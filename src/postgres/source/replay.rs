@@ -50,7 +50,7 @@ impl Store {
                 break;
             };
             to_queue.iter().for_each(|queue| row.message.redirect_to(queue));
-            rows.push(row);
+            rows.push(*row);
         }
         let through = ids.last().copied().unwrap_or(after);
         ids.retain(|id| rows.binary_search_by_key(id, |row| row.ticket.id).is_err());
