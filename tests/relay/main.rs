@@ -39,3 +39,4 @@ mod traces;
 mod truth;
 mod upgrade;
 mod wakeups;
+mod workers;

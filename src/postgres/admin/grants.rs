@@ -6,11 +6,14 @@ use crate::{config::Settings, postgres::Shape};
 
 type Privileges = (&'static str, &'static [&'static str]);
 
-const OF_A_RELAY: [Privileges; 11] = [
+const OF_A_RELAY: [Privileges; 14] = [
     ("failures", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
     ("replicas", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
     ("stream_writers", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
     ("stream_batches", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
+    ("inbox", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
+    ("inbox_queues", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
+    ("inbox_turns", &["SELECT", "INSERT"]),
     ("control", &["SELECT"]),
     ("schema_migrations", &["SELECT"]),
     ("pauses", &["SELECT"]),
@@ -35,12 +38,13 @@ pub enum Duty {
     Producer,
     Relay,
     Operator,
+    Worker,
 }
 
 impl Duty {
     /// On the tables of the relay's schema, but for `messages`.
     pub fn on_own_tables(self) -> impl Iterator<Item = Privileges> {
-        let of_relay = OF_A_RELAY.into_iter().filter(move |_| self != Self::Producer);
+        let of_relay = OF_A_RELAY.into_iter().filter(move |_| matches!(self, Self::Relay | Self::Operator));
         of_relay.chain(OF_AN_OPERATOR.into_iter().filter(move |_| self == Self::Operator))
     }
 }
@@ -56,12 +60,13 @@ impl FromStr for Grantee {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const EXPECTED: &str = "expected producer=NAME, relay=NAME or operator=NAME";
+        const EXPECTED: &str = "expected producer=NAME, relay=NAME, operator=NAME or worker=NAME";
         let (duty, role) = text.split_once('=').filter(|(_, role)| !role.is_empty()).ok_or(EXPECTED)?;
         let duty = match duty.to_lowercase().as_str() {
             "producer" => Duty::Producer,
             "relay" => Duty::Relay,
             "operator" => Duty::Operator,
+            "worker" => Duty::Worker,
             _ => return Err(EXPECTED),
         };
         Ok(Self { duty, role: role.to_owned() })
@@ -73,7 +78,14 @@ impl Grantee {
     pub fn statements(&self, settings: &Settings, adopted: Option<&Shape>) -> String {
         let schema = format!("\"{}\"", settings.database.schema);
         let mut grants = vec![format!("USAGE ON SCHEMA {schema}")];
+        let functions: &[&str] = match self.duty {
+            Duty::Producer => &[],
+            Duty::Relay | Duty::Operator => &["inbox_floor"],
+            Duty::Worker => &["inbox_claim", "inbox_done", "inbox_fail"],
+        };
+        grants.extend(functions.iter().map(|function| format!("EXECUTE ON FUNCTION {schema}.{function}")));
         grants.extend(match adopted {
+            _ if self.duty == Duty::Worker => Vec::new(),
             Some(shape) => self.on_adopted(settings, shape),
             None => self.on_built_in(&schema),
         });
@@ -88,7 +100,7 @@ impl Grantee {
             // An ORM reads back what the server filled in.
             Duty::Producer => "INSERT, SELECT (id, message_id, created_at)",
             Duty::Relay => "SELECT, UPDATE (published_at), DELETE",
-            Duty::Operator => "SELECT, UPDATE (published_at, exchange, routing_key), DELETE",
+            _ => "SELECT, UPDATE (published_at, exchange, routing_key), DELETE",
         };
         let functions = format!("EXECUTE ON FUNCTION {schema}.cancel, {schema}.reschedule");
         [format!("{privileges} ON {schema}.messages")]

@@ -13,11 +13,12 @@ use crate::{
 };
 
 /// Migration number n is at index n - 1. A released one is never edited.
-const MIGRATIONS: [&str; 4] = [
+const MIGRATIONS: [&str; 5] = [
     include_str!("../../../migrations/0001_outbox.sql"),
     include_str!("../../../migrations/0002_tickets.sql"),
     include_str!("../../../migrations/0003_day_two.sql"),
     include_str!("../../../migrations/0004_streams.sql"),
+    include_str!("../../../migrations/0005_inbox.sql"),
 ];
 
 /// The schema is missing, old, or set up for another table.
