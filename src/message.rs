@@ -1,6 +1,7 @@
 //! A message, what became of it, and why it failed.
 
 use std::{
+    borrow::Cow,
     fmt,
     hash::{Hash, Hasher},
     time::Duration,
@@ -60,7 +61,7 @@ pub struct Message {
     pub message_id: String,
     pub exchange: String,
     pub routing_key: String,
-    /// Read only if it may have to pick a partition.
+    /// Read only if it is to be sent, or may have to pick a partition.
     pub ordering_key: Option<String>,
     pub body: Vec<u8>,
     pub body_is_json: bool,
@@ -87,6 +88,16 @@ impl Message {
     pub fn content_type_to_send(&self) -> Option<&str> {
         let usual = if self.body_is_json { "application/json" } else { "application/octet-stream" };
         Some(self.content_type.as_deref().unwrap_or(usual)).filter(|content_type| !content_type.is_empty())
+    }
+
+    /// A long key is cut, and stays apart from the others by its hash.
+    pub fn key_to_send(&self) -> Option<Cow<'_, str>> {
+        let key = self.ordering_key.as_deref()?;
+        Some(if key.len() <= 255 {
+            key.into()
+        } else {
+            format!("{}#{:016x}", clipped(key, 238), xxh3_64(key.as_bytes())).into()
+        })
     }
 
     pub fn creation_time(&self) -> Option<jiff::Timestamp> {

@@ -39,9 +39,7 @@ impl Drop for SocketGuard {
 impl Connection {
     /// Connects to one of the broker's nodes; each value of `turn` picks the next.
     pub async fn open(broker: &config::Broker, name: &str, turn: usize) -> Result<Self> {
-        let mut nodes = BrokerNode::all(&broker.endpoint)?;
-        let mut node = nodes.swap_remove(turn % nodes.len());
-        node.password = broker.endpoint.password().await?.unwrap_or(node.password);
+        let node = BrokerNode::in_turn(&broker.endpoint, turn).await?;
         let address = format!("{}:{}", node.host, node.port);
         let opening = timeout(broker.timeout, Self::handshake(node, &broker.endpoint.tls, name, address.clone()));
         let opened = opening.await.unwrap_or_else(|_| Err(anyhow!("no answer within {:?}", broker.timeout)));

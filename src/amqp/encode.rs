@@ -1,6 +1,8 @@
 //! A row's fields as AMQP properties. Whatever the broker would close a channel or the connection
 //! over, and that can be seen from here, is refused here.
 
+use std::borrow::Cow;
+
 use lapin::{
     BasicProperties,
     protocol::basic::gen_properties,
@@ -59,8 +61,17 @@ pub fn encode(row: &Row, broker: &config::Broker, frame_max: usize) -> Result<En
     if let Some(seconds) = message.creation_time().and_then(|time| u64::try_from(time.as_second()).ok()) {
         properties = properties.with_timestamp(seconds);
     }
-    if let Some(headers) = headers_of(message, broker)? {
+    let mut headers = headers_of(message, broker)?;
+    let may_be_large = headers.is_some();
+    if let Some(key) = key_header(message, broker, headers.as_ref()) {
+        headers
+            .get_or_insert_default()
+            .insert(broker.key_header.as_str().into(), AMQPValue::LongString(key.as_bytes().into()));
+    }
+    if let Some(headers) = headers {
         properties = properties.with_headers(headers);
+    }
+    if may_be_large {
         check_fits_frame(&properties, frame_max)?;
     }
     Ok(Envelope {
@@ -102,7 +113,17 @@ impl Envelope {
     }
 }
 
-/// The row's own, and those that the relay adds.
+/// The value for `broker.key_header`, unless the row has a header of that name.
+pub fn key_header<'a>(
+    message: &'a Message,
+    broker: &config::Broker,
+    headers: Option<&FieldTable>,
+) -> Option<Cow<'a, str>> {
+    let name = broker.key_header.as_str();
+    message.key_to_send().filter(|_| !name.is_empty() && !headers.is_some_and(|headers| headers.contains_key(name)))
+}
+
+/// The row's own, and those that the relay adds but for the key's.
 pub fn headers_of(message: &Message, broker: &config::Broker) -> Result<Option<FieldTable>, String> {
     let parsed = message.headers.as_deref().map_or(Ok(None), headers::from_json);
     let mut headers = parsed.map_err(|problem| format!("headers: {problem}"))?;

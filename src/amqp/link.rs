@@ -55,8 +55,7 @@ impl Link {
     /// Also returns what could not be declared; that is no reason to hold up other rows.
     pub async fn open(broker: &config::Broker, name: &str, turn: usize) -> Result<(Self, Vec<String>)> {
         let connection = Connection::open(broker, name, turn).await?;
-        let declaring = timeout(broker.timeout * 3, topology::declare(&connection, &broker.topology));
-        let undeclared = declaring.await.map_err(|_| anyhow!("the broker did not answer a declaration in time"))??;
+        let undeclared = topology::declare(&connection, broker).await?;
         let mut channels = Vec::new();
         for _ in 0..2 {
             channels.push(ChannelState::Open(Confirms::new(confirm_channel(&connection, broker.timeout).await?)));

@@ -1,8 +1,10 @@
-//! Connects to RabbitMQ, encodes and publishes rows, and tells whose fault each failure is.
+//! Connects to RabbitMQ, encodes and publishes rows, tells whose fault each failure is, and consumes.
 
 pub mod blame;
 mod confirms;
 mod connection;
+mod consumer;
+mod decode;
 mod definitions;
 mod encode;
 mod headers;
@@ -14,9 +16,11 @@ mod topology;
 
 pub use self::{
     connection::Connection,
+    consumer::{Consumer, Incoming},
     definitions::Definitions,
-    encode::{APP_ID_PREFIX, DEFAULT_FRAME_MAX, encode, headers_of},
+    encode::{APP_ID_PREFIX, DEFAULT_FRAME_MAX, encode, headers_of, key_header},
     link::Link,
     publisher::{Notice, Publisher},
-    topology::{Inspection, exchange_exists, inspect, is_stream},
+    token::next_token,
+    topology::{Inspection, declare_topology, exchange_exists, inspect, is_stream},
 };

@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Result, anyhow};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use serde::Deserialize;
 use tokio::time::{sleep, timeout};
@@ -17,28 +16,34 @@ struct Claims {
     exp: f64,
 }
 
-/// Ends at once if the password is not a token. It asks whenever half of the time left has passed, as
-/// a command or a file may go on giving the old token for a while.
 pub async fn keep_fresh(connection: Arc<lapin::Connection>, broker: config::Broker, mut token: String) {
-    let mut has_warned = false;
-    while let Some(left) = time_left(&token) {
-        sleep((left / 2).max(SHORTEST_PAUSE)).await;
-        match renew(&connection, &broker, &token).await {
-            Ok(Some(fresh)) => (token, has_warned) = (fresh, false),
-            Ok(None) => {}
-            Err(error) if !std::mem::replace(&mut has_warned, true) => {
-                tracing::warn!(error = format!("{error:#}"), "cannot renew the broker's token; the relay keeps trying");
-            }
-            Err(_) => {}
+    loop {
+        let fresh = next_token(&broker, token.clone()).await;
+        match timeout(broker.timeout, connection.update_secret(fresh.as_str().into(), "renewed".into())).await {
+            Ok(Ok(())) => token = fresh,
+            Ok(Err(error)) => warn(&describe(&error)),
+            Err(_) => warn("the broker did not answer"),
         }
     }
 }
 
-async fn renew(connection: &lapin::Connection, broker: &config::Broker, old: &str) -> Result<Option<String>> {
-    let Some(token) = broker.endpoint.password().await?.filter(|token| token != old) else { return Ok(None) };
-    let updated = timeout(broker.timeout, connection.update_secret(token.as_str().into(), "renewed".into())).await;
-    updated.map_err(|_| anyhow!("the broker did not answer"))?.map_err(|error| anyhow!(describe(&error)))?;
-    Ok(Some(token))
+/// Never returns if the password is not a token. It asks whenever half of the time left has passed, as
+/// a command or a file may go on giving the old token for a while.
+pub async fn next_token(broker: &config::Broker, old: String) -> String {
+    let mut has_warned = false;
+    while let Some(left) = time_left(&old) {
+        sleep((left / 2).max(SHORTEST_PAUSE)).await;
+        match broker.endpoint.password().await {
+            Ok(Some(token)) if token != old => return token,
+            Err(error) if !std::mem::replace(&mut has_warned, true) => warn(&format!("{error:#}")),
+            _ => {}
+        }
+    }
+    std::future::pending().await
+}
+
+fn warn(error: &str) {
+    tracing::warn!(error, "cannot renew the broker's token; the relay keeps trying");
 }
 
 fn time_left(token: &str) -> Option<Duration> {

@@ -9,12 +9,16 @@ use lapin::{
     types::{FieldTable, ShortString},
 };
 use serde_json::{Map, Value};
+use tokio::time::timeout;
 
 use super::{
     connection::{Connection, describe},
     headers,
 };
-use crate::config::topology::{Binding, Exchange, Queue, Topology};
+use crate::config::{
+    self,
+    topology::{Binding, Exchange, Queue, Topology},
+};
 
 enum Declaration<'a> {
     Exchange(&'a Exchange),
@@ -22,8 +26,24 @@ enum Declaration<'a> {
     Binding(&'a Binding),
 }
 
+/// On a connection of its own, for a process that publishes nothing.
+pub async fn declare_topology(broker: &config::Broker, name: &str, turn: usize) -> Result<Vec<String>> {
+    if Declaration::all(&broker.topology).is_empty() {
+        return Ok(Vec::new());
+    }
+    let connection = Connection::open(broker, name, turn).await?;
+    let refusals = declare(&connection, broker).await;
+    connection.close().await;
+    refusals
+}
+
 /// Returns the broker's refusals.
-pub async fn declare(connection: &Connection, topology: &Topology) -> Result<Vec<String>> {
+pub async fn declare(connection: &Connection, broker: &config::Broker) -> Result<Vec<String>> {
+    let declaring = timeout(broker.timeout * 3, declare_all(connection, &broker.topology));
+    declaring.await.map_err(|_| anyhow!("the broker did not answer a declaration in time"))?
+}
+
+async fn declare_all(connection: &Connection, topology: &Topology) -> Result<Vec<String>> {
     let mut refusals = Vec::new();
     for declaration in Declaration::all(topology) {
         // A refusal closes the channel.

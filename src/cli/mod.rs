@@ -21,7 +21,7 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
@@ -40,6 +40,9 @@ struct Cli {
     /// The TOML settings file
     #[arg(long, global = true, env = "OUTBOX_CONFIG", value_name = "PATH", help_heading = "Settings")]
     config: Option<PathBuf>,
+    /// Act on the inbox, and not on the outbox
+    #[arg(long, global = true, help_heading = "Settings")]
+    inbox: bool,
     #[command(subcommand)]
     command: Command,
 }
@@ -107,7 +110,8 @@ async fn execute(cli: Cli, backlog: &mut Option<logs::Backlog>) -> Result<ExitCo
     let mut load = |needs| -> Result<Arc<Settings>, SettingsError> {
         let variables =
             std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-        let settings = Settings::load(cli.config.as_deref(), variables.collect(), needs)?;
+        let settings =
+            Settings { acts_on_inbox: cli.inbox, ..Settings::load(cli.config.as_deref(), variables.collect(), needs)? };
         if settings.database.target().is_ok_and(|target| target.tls.ca.is_some()) {
             // SAFETY: the runtime has one thread, and the log's starts below.
             unsafe { hide_system_roots() };
@@ -119,6 +123,9 @@ async fn execute(cli: Cli, backlog: &mut Option<logs::Backlog>) -> Result<ExitCo
         Ok(Arc::new(settings))
     };
     match cli.command {
+        Command::Replay(_) | Command::Init(_) | Command::Migrate(_) if cli.inbox => {
+            bail!(SettingsError(vec!["this command does not take --inbox".into()]))
+        }
         Command::Run(arguments) => run::execute(load(arguments.needs())?, arguments).await?,
         Command::Migrate(arguments) => migrate::execute(load(arguments.needs())?, arguments).await?,
         Command::Status(format) => status::execute(load(Needs::Database)?, format).await?,

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::output;
 use crate::{
     amqp::{DEFAULT_FRAME_MAX, encode},
-    config::{Needs, Settings},
+    config::{Needs, Settings, SettingsError},
     http,
     message::{Row, clipped},
     outbox::Standing,
@@ -40,6 +40,11 @@ impl Arguments {
 }
 
 pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()> {
+    if settings.acts_on_inbox && (settings.inbox.queues.is_empty() || arguments.dry_run || arguments.until_empty) {
+        bail!(SettingsError(vec![
+            "run --inbox needs inbox.queues, and takes neither --dry-run nor --until-empty".into()
+        ]));
+    }
     if arguments.dry_run {
         return preview(settings, arguments.limit.into()).await;
     }

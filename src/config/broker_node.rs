@@ -30,6 +30,21 @@ impl BrokerNode {
         Ok(nodes)
     }
 
+    /// Each value of `turn` picks the next, with the password as it is now.
+    pub async fn in_turn(endpoint: &Endpoint, turn: usize) -> Result<Self> {
+        let mut nodes = Self::all(endpoint)?;
+        let node = nodes.swap_remove(turn % nodes.len());
+        Ok(Self { password: endpoint.password().await?.unwrap_or(node.password), ..node })
+    }
+
+    /// The SASL mechanism and its answer.
+    pub fn login(&self) -> (&'static str, String) {
+        match self.logs_in_by_certificate {
+            true => ("EXTERNAL", String::new()),
+            false => ("PLAIN", format!("\0{}\0{}", self.username, self.password)),
+        }
+    }
+
     fn from_url(text: &str, endpoint: &Endpoint) -> Result<Self> {
         let url = Url::parse(text).map_err(|error| anyhow!("not a valid URL ({error}); {ENCODING_HINT}"))?;
         if !["amqp", "amqps"].contains(&url.scheme()) || url.cannot_be_a_base() {

@@ -28,11 +28,16 @@ pub use self::{
 };
 use self::{source::Source, topology::Topology};
 
+const WEEK: Duration = Duration::from_secs(7 * 86_400);
+
 #[derive(Clone)]
 pub struct Settings {
     pub database: Database,
     pub broker: Broker,
     pub streams: Streams,
+    pub inbox: Inbox,
+    /// The command was given `--inbox`.
+    pub acts_on_inbox: bool,
     pub relay: Relay,
     pub retry: Retry,
     pub table: Table,
@@ -57,6 +62,8 @@ pub struct Broker {
     pub timeout: Duration,
     pub confirm_timeout: Duration,
     pub non_mandatory_exchanges: Vec<String>,
+    /// Empty for none.
+    pub key_header: String,
     pub topology: Topology,
     pub cloudevents: Option<CloudEvents>,
 }
@@ -65,6 +72,15 @@ pub struct Broker {
 pub struct CloudEvents {
     pub source: String,
     pub prefix: String,
+}
+
+#[derive(Clone)]
+pub struct Inbox {
+    pub queues: Vec<String>,
+    /// How long processed rows are kept. `None` is for ever.
+    pub keep: Option<Duration>,
+    /// For each queue.
+    pub max_backlog: u64,
 }
 
 #[derive(Clone)]
@@ -141,6 +157,8 @@ impl Settings {
         let streams = Streams::load(&mut source, &broker.endpoint, broker.timeout, needs);
         let settings = Self {
             relay: Relay::load(&mut source, host_name, !streams.names.is_empty()),
+            inbox: Inbox::load(&mut source),
+            acts_on_inbox: false,
             streams,
             broker,
             retry: Retry::load(&mut source),
@@ -182,8 +200,10 @@ impl Broker {
         if needs == Needs::Both {
             check_url(source, &endpoint, "broker.url", "AMQP_URL", BrokerNode::all);
         }
-        let exchange = source.parsed("broker.exchange", |name| {
-            (name.len() <= 255).then(|| name.to_owned()).ok_or_else(|| "at most 255 bytes".into())
+        let [exchange, key_header] = ["broker.exchange", "broker.key_header"].map(|setting| {
+            source.parsed(setting, |name| {
+                (name.len() <= 255).then(|| name.to_owned()).ok_or_else(|| "at most 255 bytes".into())
+            })
         });
         let prefix = source.text("cloudevents.prefix").unwrap_or_else(|| "cloudEvents_".into());
         Self {
@@ -192,9 +212,22 @@ impl Broker {
             timeout,
             confirm_timeout: source.duration("broker.confirm_timeout", Duration::from_secs(30)),
             non_mandatory_exchanges: source.names("broker.non_mandatory_exchanges"),
+            key_header: key_header.unwrap_or_else(|| "x-ordering-key".into()),
             topology: Topology::load(source),
             cloudevents: source.text("cloudevents.source").map(|source| CloudEvents { source, prefix }),
         }
+    }
+}
+
+impl Inbox {
+    fn load(source: &mut Source) -> Self {
+        const MAX_QUEUES: usize = 64;
+        let queues = source.names("inbox.queues");
+        if queues.len() > MAX_QUEUES || queues.iter().any(|name| name.len() > 255) {
+            source.problem("inbox.queues", format!("at most {MAX_QUEUES} names of up to 255 bytes"));
+        }
+        let keep = load_keep(source, "inbox.keep").unwrap_or(Some(WEEK));
+        Self { queues, keep, max_backlog: source.number("inbox.max_backlog", 1_000_000, 1..=1_000_000_000).into() }
     }
 }
 
@@ -299,15 +332,19 @@ fn load_http_listen(source: &mut Source) -> SocketAddr {
     address.unwrap_or(SocketAddr::from(([127, 0, 0, 1], 9464)))
 }
 
-/// Nothing is deleted from an adopted table unless the settings ask for it.
-fn load_retention(source: &mut Source, table: &mut Table) -> Option<Duration> {
+/// The inner `None` is for ever.
+fn load_keep(source: &mut Source, name: &str) -> Option<Option<Duration>> {
     const CENTURY: Duration = Duration::from_secs(36_500 * 86_400);
-    let keep = source.parsed("retention.keep", |text| match duration(text) {
+    source.parsed(name, |text| match duration(text) {
         Some(keep) => Ok(Some(keep.min(CENTURY))),
         None if text.eq_ignore_ascii_case("forever") => Ok(None),
         None => Err(r#"a duration such as "7d", "0s" or "forever""#.into()),
-    });
-    let keep = keep.unwrap_or((!table.is_adopted).then_some(Duration::from_secs(7 * 86_400)))?;
+    })
+}
+
+/// Nothing is deleted from an adopted table unless the settings ask for it.
+fn load_retention(source: &mut Source, table: &mut Table) -> Option<Duration> {
+    let keep = load_keep(source, "retention.keep").unwrap_or((!table.is_adopted).then_some(WEEK))?;
     if keep.is_zero() {
         table.mark = None;
     } else if table.column("published_at").is_none() {

@@ -100,13 +100,8 @@ impl Source {
     /// A list, or one text with commas. An empty variable must not name the default exchange.
     pub fn names(&mut self, name: &str) -> Vec<String> {
         let texts = self.texts(name).unwrap_or_default();
-        texts
-            .iter()
-            .flat_map(|names| names.split(','))
-            .map(str::trim)
-            .filter(|name| !name.is_empty())
-            .map(str::to_owned)
-            .collect()
+        let names = texts.iter().flat_map(|names| names.split(',')).map(str::trim).filter(|name| !name.is_empty());
+        std::collections::BTreeSet::from_iter(names).into_iter().map(str::to_owned).collect()
     }
 
     /// A list is a program and its arguments. One text is for the shell.

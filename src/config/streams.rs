@@ -18,9 +18,7 @@ pub struct Streams {
 
 impl Streams {
     pub(super) fn load(source: &mut Source, broker: &Endpoint, timeout: Duration, needs: Needs) -> Self {
-        let mut names = source.names("streams.names");
-        names.sort();
-        names.dedup();
+        let names = source.names("streams.names");
         if names.len() > MAX_NAMES || names.iter().any(|name| name.len() > 255) {
             source.problem("streams.names", format!("at most {MAX_NAMES} names of up to 255 bytes"));
         }

@@ -33,6 +33,7 @@ pub const COLUMNS: [&str; 17] = [
 #[derive(Clone, Debug)]
 pub struct Table {
     pub is_adopted: bool,
+    pub is_inbox: bool,
     pub name: String,
     pub position: String,
     pub pending: String,
@@ -51,6 +52,7 @@ impl Table {
     pub fn built_in(schema: &str) -> Self {
         Self {
             is_adopted: false,
+            is_inbox: false,
             name: format!("\"{schema}\".messages"),
             position: "id".into(),
             pending: "published_at IS NULL".into(),
@@ -60,6 +62,18 @@ impl Table {
             tidy: None,
             checks: Vec::new(),
         }
+    }
+
+    /// As the commands and retention see it, for which a processed row is like a published one.
+    pub fn inbox(schema: &str) -> Self {
+        let mut table = Self {
+            is_inbox: true,
+            name: format!("\"{schema}\".inbox"),
+            pending: "processed_at IS NULL".into(),
+            ..Self::built_in(schema)
+        };
+        table.columns.extend([("published_at", "processed_at".into()), ("created_at", "received_at".into())]);
+        table
     }
 
     pub(super) fn load(source: &mut Source, needs: Needs) -> Option<Self> {
@@ -103,6 +117,7 @@ impl Table {
         }
         Some(Self {
             is_adopted: true,
+            is_inbox: false,
             name: name?,
             position: position?,
             pending: pending.unwrap_or_else(|| "true".into()),

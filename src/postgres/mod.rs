@@ -6,6 +6,7 @@
 
 mod admin;
 mod connection;
+mod inbox;
 mod lease;
 mod mapping;
 mod marks;
@@ -27,6 +28,7 @@ pub use self::{
         survey::{FailureGroup, ShutReport, Survey},
     },
     connection::{Address, Notice, Session, Wakeups, listen, probe_wakeups},
+    inbox::QueueReport,
     mapping::{Column, OptionalIndex, Shape, Step, apply_step, missing_steps, read_columns},
     store::Store,
 };

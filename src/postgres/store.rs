@@ -7,11 +7,11 @@ use sqlx::postgres::PgRow;
 
 use super::{
     admin::migrate::check_schema,
-    connection::{Literal, Session, Statement, is_data_error},
+    connection::{Literal, Session, Statement, is_data_error, quoted},
     mapping::{Care, Shape, Sql},
     source::PlainPages,
 };
-use crate::config::{Settings, SettingsError};
+use crate::config::{Settings, SettingsError, Table};
 
 const PLACE_IN_FILE: &str = "((ctid::text::point)[0]::int8 * 1000 + (ctid::text::point)[1]::int8)";
 
@@ -38,6 +38,10 @@ impl Store {
     /// Checks the schema and the table, which may fail with a `SchemaError` or a `SettingsError`.
     pub async fn open(settings: Arc<Settings>) -> Result<Self> {
         let mut session = Session::new(&settings.database);
+        if settings.acts_on_inbox {
+            check_schema(&mut session, &settings).await?;
+            return Self::of_inbox(session, settings).await;
+        }
         // What is wrong with an adopted table comes first, as `migrate` would stop at it too.
         if !settings.table.is_adopted {
             check_schema(&mut session, &settings).await?;
@@ -71,6 +75,18 @@ impl Store {
     /// The same table on a connection of its own, which opens at first use.
     pub fn another(&self) -> Self {
         Self::new(Session::at(self.session.address().clone()), self.settings.clone(), self.shape.clone())
+    }
+
+    pub async fn of_inbox(mut session: Session, settings: Arc<Settings>) -> Result<Self> {
+        let shape = Shape::read(&mut session, &Table::inbox(&settings.database.schema)).await?;
+        Ok(Self::new(session, settings, Arc::new(shape)))
+    }
+
+    /// The inbox as one queue's retention sees it: to that, no discarded row, and none of another queue, is done with.
+    pub fn of_queue(&self, queue: &str) -> Self {
+        let mut shape = Shape::clone(&self.shape);
+        shape.table.pending += &format!(" OR discarded_at IS NOT NULL OR queue <> {}", quoted(queue));
+        Self { shape: Arc::new(shape), ..self.another() }
     }
 
     pub fn of_published(&self) -> Self {

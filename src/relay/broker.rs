@@ -104,13 +104,10 @@ async fn dial(settings: Arc<Settings>, telemetry: Arc<Telemetry>, mut node: usiz
         sleep(reconnect_pause(failures)).await;
         match Link::open(&settings.broker, &settings.relay.name, node).await {
             Ok((link, refusals)) => {
-                for error in refusals.iter().filter(|refusal| telemetry.should_log(refusal)) {
-                    tracing::error!(error, "the broker refused a declaration from [topology]");
-                }
+                telemetry.declared(refusals);
                 if telemetry.should_log("connected to the broker") {
                     tracing::info!(address = link.address(), "connected to the broker");
                 }
-                telemetry.board().refused = Some(refusals);
                 telemetry.board().broker_address = Some(link.address().to_owned());
                 // With the database down too, nothing else would say that the broker is up.
                 if telemetry.metrics.connections.get() == 0 {

@@ -5,7 +5,7 @@ use std::{future::poll_fn, sync::Arc};
 use anyhow::Result;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::{Clock, Signals, TICK, broker::Broker, streams::StreamLinks, workers::Workers};
+use super::{Clock, Signals, TICK, broker::Broker, inbox::Inbox, streams::StreamLinks, workers::Workers};
 use crate::{
     message::{Micros, SECOND, duration, micros},
     outbox::{Action, Ending, Event, Outbox, Settled, share::Report},
@@ -25,7 +25,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub async fn run(mut self, signals: &mut Signals) -> Result<Ending> {
+    pub async fn run(mut self, signals: &mut Signals, inbox: &mut Option<Inbox>) -> Result<Ending> {
         let mut alarm = std::pin::pin!(sleep_until(Instant::now()));
         let (mut events, mut tick_at, mut peak_unconfirmed) = (Vec::new(), 0, 0);
         loop {
@@ -53,10 +53,15 @@ impl Driver {
                 () = poll_fn(|context| self.broker.poll(self.clock, is_flapping, context, &mut events)) => {}
                 event = self.workers.next_event() => events.push(event?),
                 news = self.streams.next_news() => events.push(Event::Stream(news)),
+                Some(ended) = async { Some(inbox.as_mut()?.ended().await) } => {
+                    inbox.take();
+                    ended?;
+                }
                 () = &mut alarm => {}
                 () = signals.next() => {
                     tracing::info!(unconfirmed = self.outbox.unconfirmed(), "stopping");
                     events.push(Event::Stop);
+                    inbox.iter().for_each(Inbox::stop);
                 }
             }
         }

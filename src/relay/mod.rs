@@ -1,8 +1,10 @@
-//! Drives the outbox: one loop owns it and the broker link, and tasks do the database's work.
+//! Drives the outbox and the inbox. One loop owns the outbox and the broker link, and tasks do the database's work.
 
 mod broker;
 mod driver;
 mod housekeeping;
+mod inbox;
+mod intake;
 mod listener;
 mod streams;
 mod workers;
@@ -15,7 +17,7 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use self::{broker::Broker, driver::Driver, streams::StreamLinks, workers::Workers};
+use self::{broker::Broker, driver::Driver, inbox::Inbox, streams::StreamLinks, workers::Workers};
 use crate::{
     config::{Settings, SettingsError},
     message::{Micros, duration, micros},
@@ -42,20 +44,28 @@ pub async fn run(
 ) -> Result<bool> {
     let clock = Clock(Instant::now());
     // The broker is dialled meanwhile, so that its state is reported even with the database down.
-    let broker = Broker::dial(settings.clone(), telemetry.clone());
-    let store = tokio::select! {
+    let broker = (!settings.acts_on_inbox).then(|| Broker::dial(settings.clone(), telemetry.clone()));
+    let (store, inbox_store) = tokio::select! {
         store = open_store(&settings, options, &telemetry) => store?,
         () = show_life(clock, &telemetry) => unreachable!("it never ends"),
         () = signals.next() => return Ok(false),
         () = sleep_until(clock.instant(ONE_SHOT_PATIENCE)), if options.until_empty => bail!(current_errors(&telemetry)),
     };
+    let mut inbox = inbox_store.map(|store| Inbox::start(&store, &telemetry, clock)).transpose()?;
+    let Some(broker) = broker else {
+        // Each intake reports its own links.
+        [Job::Broker, Job::Database].into_iter().for_each(|job| telemetry.working(job));
+        telemetry.metrics.inbox.is_alone.set(1);
+        return tokio::select! {
+            ended = await_inbox(inbox, &mut signals) => ended.map(|()| false),
+            () = show_life(clock, &telemetry) => unreachable!("it never ends"),
+        };
+    };
     let policy = Policy::new(&settings, options.until_empty, store.shape().keys_are_indexed());
     let broker_settings = settings.broker.clone();
     let encoder = Box::new(move |row: &_, output: &mut _| stream::encode(row, &broker_settings, output));
-    // Writers' names come from this seed, so no two processes may share it.
-    let seed = getrandom::u64().map_err(|error| anyhow!("cannot get random numbers: {error}"))?;
     let driver = Driver {
-        outbox: Outbox::new(policy, &settings.streams.names, encoder, seed),
+        outbox: Outbox::new(policy, &settings.streams.names, encoder, random_seed()?),
         streams: StreamLinks::new(settings.clone(), telemetry.clone()),
         traces: settings.tracing.as_ref().map(|tracing| Traces::start(tracing, telemetry.clone())).transpose()?,
         workers: Workers::start(store, settings, telemetry.clone(), options.until_empty)?,
@@ -63,7 +73,9 @@ pub async fn run(
         broker,
         clock,
     };
-    match driver.run(&mut signals).await? {
+    let ending = driver.run(&mut signals, &mut inbox).await?;
+    await_inbox(inbox, &mut signals).await?;
+    match ending {
         Ending::Unsettled => {
             bail!("stopped before every publish was confirmed and marked; those rows will be sent again")
         }
@@ -75,14 +87,39 @@ pub async fn run(
     }
 }
 
-async fn open_store(settings: &Arc<Settings>, options: Options, telemetry: &Telemetry) -> Result<Store> {
+async fn await_inbox(inbox: Option<Inbox>, signals: &mut Signals) -> Result<()> {
+    let Some(mut inbox) = inbox else { return Ok(()) };
+    loop {
+        tokio::select! {
+            ended = inbox.ended() => return ended,
+            () = signals.next() => inbox.stop(),
+        }
+    }
+}
+
+/// Writers' names and owners' numbers come from these, so no two processes may share one.
+fn random_seed() -> Result<u64> {
+    getrandom::u64().map_err(|error| anyhow!("cannot get random numbers: {error}"))
+}
+
+/// Also returns one of the inbox, if it is to run.
+async fn open_store(
+    settings: &Arc<Settings>,
+    options: Options,
+    telemetry: &Telemetry,
+) -> Result<(Store, Option<Store>)> {
     let mut failures = 0;
     loop {
         sleep(reconnect_pause(failures)).await;
         let opening = async {
             let mut store = Store::open(settings.clone()).await?;
             store.check_position().await?;
-            store.tidy_library_tables().await.map(|()| store)
+            store.tidy_library_tables().await?;
+            let inbox = match settings.inbox.queues.is_empty() || options.until_empty {
+                true => None,
+                false => Some(Store::of_inbox(store.another().session, settings.clone()).await?),
+            };
+            Ok::<_, anyhow::Error>((store, inbox))
         };
         match opening.await {
             Err(error) if options.wait_for_schema || !(error.is::<SchemaError>() || error.is::<SettingsError>()) => {
@@ -104,7 +141,7 @@ async fn show_life(clock: Clock, telemetry: &Telemetry) {
 
 /// Counts from the start of the process.
 #[derive(Clone, Copy)]
-struct Clock(Instant);
+pub struct Clock(Instant);
 
 impl Clock {
     fn now(self) -> Micros {

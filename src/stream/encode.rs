@@ -6,7 +6,7 @@ use std::io::Write;
 use lapin::types::AMQPValue;
 
 use crate::{
-    amqp::{APP_ID_PREFIX, headers_of},
+    amqp::{APP_ID_PREFIX, headers_of, key_header},
     config,
     message::{MILLISECOND, Row, clipped},
 };
@@ -77,8 +77,11 @@ pub fn encode(row: &Row, broker: &config::Broker, output: &mut Vec<u8>) -> Resul
     properties.variable(STRING, &app_id.get_ref()[..app_id.position() as usize]);
     properties.end();
 
-    if let Some(headers) = headers_of(message, broker)?.filter(|headers| !headers.inner().is_empty()) {
+    let headers = headers_of(message, broker)?.unwrap_or_default();
+    let key = key_header(message, broker, Some(&headers));
+    if key.is_some() || !headers.inner().is_empty() {
         let mut section = Section::begin(output, APPLICATION_PROPERTIES, MAP);
+        key.into_iter().for_each(|key| _ = section.string(&broker.key_header).string(&key));
         for (name, value) in headers.inner() {
             section.string(name.as_str());
             match value {

@@ -88,7 +88,7 @@ async fn publish(
                     declare(&mut connection, stream, Some(writer.clone())).await?;
                     declared = writer;
                 }
-                frame(&messages, connection.frame_max, &mut connection.outgoing);
+                frame(&messages, connection.frame_max, &mut connection.socket.outgoing);
             }
             Order::Look(_) | Order::Dial { .. } | Order::HangUp(_) => unreachable!("these are not for a link"),
         }

@@ -5,7 +5,7 @@ use prometheus::{
     core::Collector,
 };
 
-use super::exchanges::Exchanges;
+use super::{exchanges::Exchanges, inbox::InboxMetrics};
 use crate::message::Reason;
 
 const CONFIRM_BUCKETS: [f64; 13] = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0, 30.0];
@@ -36,6 +36,7 @@ pub struct Metrics {
     pub replayed: IntCounter,
     pub replay_rows_left: IntGauge,
     pub stream_doubts: IntCounter,
+    pub inbox: InboxMetrics,
     pub exchanges: Exchanges,
 }
 
@@ -86,6 +87,7 @@ impl Metrics {
                 "outbox_stream_doubts_total",
                 "Times that a stream may not have got each row exactly once",
             ),
+            inbox: InboxMetrics::new(&registry),
             exchanges: Exchanges::new(&registry),
             registry,
         };

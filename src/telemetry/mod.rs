@@ -1,6 +1,7 @@
 //! Metrics, logs, traces, and the state that the probes and the status page report.
 
 mod exchanges;
+mod inbox;
 pub mod logs;
 mod metrics;
 mod throttle;
@@ -14,7 +15,11 @@ use std::{
 
 use serde::Serialize;
 
-pub use self::{metrics::Metrics, throttle::Throttle};
+pub use self::{
+    inbox::{InboxJob, QueueBoard},
+    metrics::Metrics,
+    throttle::Throttle,
+};
 use crate::{
     message::{Failure, Reason, Row, RowId, Shut, clipped},
     outbox::{
@@ -102,6 +107,7 @@ pub struct Board {
     pub survey: Option<Survey>,
     pub shut: Vec<Shut>,
     pub pauses: Vec<Pause>,
+    pub inbox: BTreeMap<String, QueueBoard>,
     pub history: VecDeque<Sample>,
     last_tick: Instant,
     throttle: Throttle,
@@ -139,6 +145,7 @@ impl Telemetry {
             survey: None,
             shut: Vec::new(),
             pauses: Vec::new(),
+            inbox: BTreeMap::new(),
             history: VecDeque::new(),
             last_tick: Instant::now(),
             throttle: Throttle::default(),
@@ -184,6 +191,14 @@ impl Telemetry {
             (Some(_), None) => tracing::info!("the broker no longer blocks this connection"),
             _ => {}
         }
+    }
+
+    /// What the broker has refused of `[topology]`.
+    pub fn declared(&self, refusals: Vec<String>) {
+        for error in refusals.iter().filter(|refusal| self.should_log(refusal)) {
+            tracing::error!(error, "the broker refused a declaration from [topology]");
+        }
+        self.board().refused = Some(refusals);
     }
 
     pub fn paused(&self, orders: &Orders) {
@@ -300,7 +315,11 @@ impl Telemetry {
 
     pub fn is_ready(&self) -> bool {
         let board = self.board();
-        !(board.errors.contains_key(&Job::Database) || board.problem().is_some() || board.is_at_a_standstill())
+        let intake_is_stuck = board.inbox.values().any(|queue| queue.problem().is_some());
+        !(intake_is_stuck
+            || board.errors.contains_key(&Job::Database)
+            || board.problem().is_some()
+            || board.is_at_a_standstill())
     }
 
     fn update_link_gauges(&self, board: &Board) {

@@ -17,7 +17,12 @@ async fn add(world: &World, keys: &str) {
 }
 
 async fn claim(world: &World, arguments: &str) -> Vec<i64> {
-    world.sql(&format!("SELECT id FROM outbox.inbox_claim('q', {arguments})")).await.iter().map(|row| row.get(0)).collect()
+    world
+        .sql(&format!("SELECT id FROM outbox.inbox_claim('q', {arguments})"))
+        .await
+        .iter()
+        .map(|row| row.get(0))
+        .collect()
 }
 
 async fn next_claim(world: &World, arguments: &str) -> Vec<i64> {
@@ -40,7 +45,10 @@ async fn a_claim_gives_the_oldest_rows_and_each_keys_one_at_a_time() {
     world.sql("INSERT INTO outbox.inbox (queue, ordering_key) VALUES ('other', 'a')").await;
     assert_eq!(claim(&world, "1").await, [1]);
     world.sql("SELECT outbox.inbox_done(1)").await;
-    assert_eq!([claim(&world, "2").await, claim(&world, "10").await, claim(&world, "10").await], [vec![2, 3], vec![4, 5, 7], vec![]]);
+    assert_eq!(
+        [claim(&world, "2").await, claim(&world, "10").await, claim(&world, "10").await],
+        [vec![2, 3], vec![4, 5, 7], vec![]]
+    );
     assert_eq!(world.number("SELECT id FROM outbox.inbox_claim('other')").await, 8);
     world.sql("DELETE FROM outbox.inbox WHERE id = 2").await;
     assert_eq!(claim(&world, "10").await, [6]);
@@ -49,7 +57,8 @@ async fn a_claim_gives_the_oldest_rows_and_each_keys_one_at_a_time() {
 #[tokio::test]
 async fn of_a_slow_worker_and_its_successor_only_one_finishes_and_neither_waits() {
     let world = with_rows("aa").await;
-    let (mut slow, mut successor) = (world.session("SET lock_timeout = 1").await, world.session("SET lock_timeout = 1").await);
+    let (mut slow, mut successor) =
+        (world.session("SET lock_timeout = 1").await, world.session("SET lock_timeout = 1").await);
     assert!(execute(&mut slow, "SELECT outbox.inbox_done(2)").await.unwrap_err().contains("has not been claimed"));
     assert_eq!((claim(&world, "5, '1ms'").await, next_claim(&world, "5, '1ms'").await), (vec![1], vec![1]));
     execute(&mut slow, "BEGIN; SELECT outbox.inbox_done(1)").await.unwrap();
@@ -57,7 +66,10 @@ async fn of_a_slow_worker_and_its_successor_only_one_finishes_and_neither_waits(
     assert_eq!(claim(&world, "5").await, [0; 0]);
     execute(&mut slow, "COMMIT").await.unwrap();
     assert!(execute(&mut successor, "SELECT outbox.inbox_done(1)").await.unwrap_err().contains("processed already"));
-    assert_eq!((world.texts("SELECT outbox.inbox_fail(1, 'late')").await, claim(&world, "5").await), (vec!["f".into()], vec![2]));
+    assert_eq!(
+        (world.texts("SELECT outbox.inbox_fail(1, 'late')").await, claim(&world, "5").await),
+        (vec!["f".into()], vec![2])
+    );
 }
 
 #[tokio::test]
@@ -91,7 +103,11 @@ async fn a_poison_message_ends_dead_and_takes_no_neighbour_with_it() {
         world.number(dead).await == 2
     })
     .await;
-    let outcomes = world.texts("SELECT concat_ws(' ', attempts, is_dead, processed_at IS NOT NULL, reason) FROM outbox.inbox ORDER BY id").await;
+    let outcomes = world
+        .texts(
+            "SELECT concat_ws(' ', attempts, is_dead, processed_at IS NOT NULL, reason) FROM outbox.inbox ORDER BY id",
+        )
+        .await;
     assert_eq!(outcomes, ["2 t f abandoned", "0 f f", "2 f t abandoned", "2 t f failed", "0 f f"]);
 }
 
@@ -102,7 +118,12 @@ async fn a_failed_row_backs_off_and_holds_its_key() {
     claim(&world, "5").await;
     assert_eq!(world.texts("SELECT outbox.inbox_fail(1, 'busy')").await, ["t"]);
     assert_eq!(next_claim(&world, "5").await, [1]);
-    assert_eq!(world.texts("SELECT available_at - interval '1 minute' - failed_at >= '750ms' FROM outbox.inbox WHERE id = 1").await, ["t"]);
+    assert_eq!(
+        world
+            .texts("SELECT available_at - interval '1 minute' - failed_at >= '750ms' FROM outbox.inbox WHERE id = 1")
+            .await,
+        ["t"]
+    );
 }
 
 #[tokio::test]
@@ -110,12 +131,17 @@ async fn a_claim_reads_little_behind_held_rows_and_under_an_old_snapshot() {
     let world = with_rows("-").await;
     let _snapshot = world.session("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT pg_current_xact_id()").await;
     world.sql("INSERT INTO outbox.inbox (queue, ordering_key, is_dead) SELECT 'q', 'held', n = 1 FROM generate_series(1, 50000) n").await;
-    world.sql("INSERT INTO outbox.inbox (queue, ordering_key) SELECT 'q', n % 1000 FROM generate_series(1, 20000) n").await;
+    world
+        .sql("INSERT INTO outbox.inbox (queue, ordering_key) SELECT 'q', n % 1000 FROM generate_series(1, 20000) n")
+        .await;
     while !world.sql("SELECT outbox.inbox_done(id) FROM outbox.inbox_claim('q', 1000, '100ms')").await.is_empty() {}
     world.let_pass(0.5).await;
     claim(&world, "1").await;
     add(&world, "7").await;
-    let plan = world.texts("EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT * FROM outbox.inbox_claim('q', 10)").await.remove(0);
+    let plan = world
+        .texts("EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT * FROM outbox.inbox_claim('q', 10)")
+        .await
+        .remove(0);
     let plan = &serde_json::from_str::<serde_json::Value>(&plan).unwrap()[0]["Plan"];
     assert!(plan["Actual Rows"].as_f64() == Some(1.0) && plan["Shared Hit Blocks"].as_u64().unwrap() < 150, "{plan}");
 }
@@ -133,7 +159,10 @@ async fn workers_need_only_their_grants_and_work_side_by_side_through_pgbouncer(
         let url = crate::support::at_port(&world.database_url, pooler.port);
         let options = url.parse::<sqlx::postgres::PgConnectOptions>().unwrap().extra_float_digits(None);
         let mut session = sqlx::ConnectOptions::connect(&options).await.unwrap();
-        let step = format!("SET LOCAL ROLE {}; SET LOCAL lock_timeout = '1s'; INSERT INTO effects (id) SELECT id FROM outbox.inbox_claim('q', 7), outbox.inbox_done(id)", world.name);
+        let step = format!(
+            "SET LOCAL ROLE {}; SET LOCAL lock_timeout = '1s'; INSERT INTO effects (id) SELECT id FROM outbox.inbox_claim('q', 7), outbox.inbox_done(id)",
+            world.name
+        );
         while world.number("SELECT count(*) FROM effects").await < 3000 {
             execute(&mut session, &step).await.unwrap();
         }
@@ -145,5 +174,8 @@ async fn workers_need_only_their_grants_and_work_side_by_side_through_pgbouncer(
     };
     tokio::join!(work(), work(), work(), arrive);
     let overtaken = "SELECT count(*) FROM (SELECT id < lag(id) OVER (PARTITION BY ordering_key ORDER BY n) AS is FROM effects JOIN outbox.inbox USING (id) WHERE lane IS NOT NULL) t WHERE t.is";
-    assert_eq!((world.number(overtaken).await, world.number("SELECT count(DISTINCT id) FROM effects").await), (0, 3000));
+    assert_eq!(
+        (world.number(overtaken).await, world.number("SELECT count(DISTINCT id) FROM effects").await),
+        (0, 3000)
+    );
 }

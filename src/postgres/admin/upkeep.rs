@@ -42,7 +42,9 @@ impl Store {
             let is_column =
                 sql.shape.table.column("created_at").is_some_and(|created| sql.shape.column(created).is_some());
             let created_at = if is_column { sql.hole("created_at") } else { "NULL" };
-            sql.render(include_str!("sql/prune.sql"), &[("created_at", created_at)])
+            let unless_owed =
+                if sql.shape.table.is_inbox { String::new() } else { sql.render("{schema}.unless_owed", &[]) };
+            sql.render(include_str!("sql/prune.sql"), &[("created_at", created_at), ("unless_owed", &unless_owed)])
         };
         let rows = self.run("prune", build, &[after.into(), DELETE_ROWS.into(), keep.as_secs_f64().into()]).await?;
         let mut fields = Fields::of_first(&rows)?;

@@ -54,8 +54,8 @@ impl Statement {
         let mut pieces = self.sql.split(PARAMETER);
         let mut sql = pieces.next().unwrap_or_default().to_owned();
         for piece in pieces {
-            let (digit, rest) = piece.split_at(1);
-            sql += &arguments[usize::from(digit.as_bytes()[0] - b'1')].0;
+            let (digits, rest) = piece.split_at(piece.bytes().take_while(u8::is_ascii_digit).count());
+            sql += &arguments[digits.parse::<usize>().expect("a parameter has a number") - 1].0;
             sql += rest;
         }
         sql
@@ -89,6 +89,31 @@ impl Literal {
             let _ = write!(text, "{number},");
         }
         Self(format!("{}}}'", text.trim_end_matches(',')))
+    }
+
+    /// An array that the server parses far faster than a list of literals. It ends with its last item that is not null.
+    pub fn texts(items: impl IntoIterator<Item = Option<impl AsRef<str>>>) -> Self {
+        let (mut text, mut end) = (String::from("E'{"), 4);
+        for item in items {
+            let Some(item) = item else {
+                text += "NULL,";
+                continue;
+            };
+            text.push('"');
+            for piece in item.as_ref().split_inclusive(['"', '\\', '\'']) {
+                let (start, escaped) = match piece.as_bytes().last() {
+                    Some(b'"') => (&piece[..piece.len() - 1], r#"\\""#),
+                    Some(b'\\') => (piece, r"\\\"),
+                    Some(b'\'') => (piece, "'"),
+                    _ => (piece, ""),
+                };
+                text.extend([start, escaped]);
+            }
+            text += "\",";
+            end = text.len();
+        }
+        text.truncate(end - 1);
+        Self(text + "}'")
     }
 
     pub fn words<'a>(words: impl IntoIterator<Item = &'a str>) -> Self {

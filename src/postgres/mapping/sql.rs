@@ -57,7 +57,14 @@ impl<'a> Sql<'a> {
         holes.extend([
             ("files", format!("hashtextextended(concat_ws(' ', {}), 0)", files.join(", "))),
             ("key_hash", format!("hashtextextended({}, 0)", holes["ordering_key"])),
-            ("partition_key", if settings.streams.names.is_empty() { "NULL::text".into() } else { partition_key }),
+            (
+                "partition_key",
+                if settings.streams.names.is_empty() && settings.broker.key_header.is_empty() {
+                    "NULL::text".into()
+                } else {
+                    partition_key
+                },
+            ),
             ("server", SERVER.into()),
             ("is_withdrawn", if table.is_adopted || shape.is_of_published { "false".into() } else { is_withdrawn }),
             ("drawn", shape.drawn.clone()),

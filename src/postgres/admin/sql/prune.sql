@@ -8,7 +8,7 @@ WITH _page AS MATERIALIZED (
 ), _deleted AS (
     DELETE FROM {table} t WHERE {position} = ANY(ARRAY(
         SELECT {position} FROM {table} t
-        WHERE {position} = ANY((SELECT {schema}.unless_owed(ARRAY(SELECT _id::int8 FROM _page WHERE _expired)))::int8[])
+        WHERE {position} = ANY((SELECT {unless_owed}(ARRAY(SELECT _id::int8 FROM _page WHERE _expired)))::int8[])
           AND ({pending}) IS NOT TRUE
         FOR UPDATE SKIP LOCKED
     )) AND ({pending}) IS NOT TRUE
