@@ -282,15 +282,26 @@ pub enum Reason {
     Unmarked,
     /// Of a stream, and never of a row.
     Unavailable,
+    /// These three are the inbox's. An earlier message has its id and another body.
+    Conflict,
+    /// A worker said so.
+    Failed,
+    /// Its claim ran out.
+    Abandoned,
 }
 
 impl Reason {
-    /// Those that a row can have.
+    /// Those that an outbox's row can have.
     pub const ALL: [Self; 6] =
         [Self::Returned, Self::Nacked, Self::Rejected, Self::Invalid, Self::Timeout, Self::Unmarked];
 
+    pub const OF_INBOX: [Self; 3] = [Self::Conflict, Self::Failed, Self::Abandoned];
+
     pub fn name(self) -> &'static str {
         match self {
+            Self::Conflict => "conflict",
+            Self::Failed => "failed",
+            Self::Abandoned => "abandoned",
             Self::Returned => "returned",
             Self::Nacked => "nacked",
             Self::Rejected => "rejected",
@@ -302,7 +313,7 @@ impl Reason {
     }
 
     pub fn named(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|reason| reason.name() == name)
+        Self::ALL.into_iter().chain(Self::OF_INBOX).find(|reason| reason.name() == name)
     }
 
     pub fn cure(self) -> &'static str {
@@ -313,6 +324,11 @@ impl Reason {
             Self::Invalid => "correct the field that the error names, or discard the row",
             Self::Timeout => "check that most of the silent queue's members are up",
             Self::Unmarked => "mend the constraint or trigger that refuses the mark, or end the row's lock",
+            Self::Conflict => {
+                "compare the two with `show --inbox --message-id ID --payload`, and discard this one unless it is wanted too"
+            }
+            Self::Failed => "mend the worker, or what its error names",
+            Self::Abandoned => "find why this message ends the worker, or give its claims a longer lease",
             Self::Unavailable => "mend the stream or its plugin, as `outbox-relay doctor` says",
         }
     }

@@ -86,10 +86,43 @@ groups:
         expr: >
           (count by (job) (last_over_time(outbox_partitions_owned[6h]))
           unless max by (job) (outbox_partitions_owned * outbox_broker_up * outbox_database_up) > 0
-          unless max by (job) (outbox_paused * outbox_database_up) > 0)
+          unless max by (job) (outbox_paused * outbox_database_up) > 0
+          unless max by (job) (outbox_inbox_only) == 1)
           or absent_over_time(outbox_partitions_owned[6h])
         for: 1m
         labels: { severity: critical }
         annotations:
           summary: No relay has both a partition and its two links.
           runbook: docs/runbook.md#no-replica-is-active
+
+      - alert: OutboxInboxNotTaken
+        expr: max by (job, queue) (outbox_inbox_taking) == 0 unless max by (job, queue) (outbox_inbox_paused) == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: No relay moves this queue into the inbox.
+          runbook: docs/runbook.md#a-queue-does-not-reach-the-inbox
+
+      - alert: OutboxInboxPauseForgotten
+        expr: max by (job, queue) (outbox_inbox_paused) == 1
+        for: 2h
+        labels: { severity: warning }
+        annotations:
+          summary: A queue's intake has been paused for two hours.
+          runbook: docs/runbook.md#a-queue-does-not-reach-the-inbox
+
+      - alert: OutboxInboxOldRow
+        expr: max by (job, queue) (outbox_inbox_oldest_age_seconds) > 300
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: A row of the inbox has waited for more than five minutes.
+          runbook: docs/runbook.md#the-inbox-is-not-worked-off
+
+      - alert: OutboxInboxDeadRows
+        expr: max by (job, queue) (outbox_inbox_messages{state="dead"}) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: Rows of the inbox are dead, and hold their keys.
+          runbook: docs/runbook.md#the-inbox-is-not-worked-off

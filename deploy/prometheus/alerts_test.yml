@@ -88,3 +88,24 @@ tests:
         eval_time: 2m
         exp_samples:
           - { labels: '{alertname="OutboxNoActiveReplica"}', value: 1 }
+
+  # Relays that run an inbox alone.
+  - interval: 1m
+    input_series:
+      - { series: 'outbox_partitions_owned{job="in"}', values: 0x130 }
+      - { series: 'outbox_inbox_only{job="in"}', values: 1x130 }
+      - { series: 'outbox_inbox_taking{job="in", queue="well", instance="a"}', values: 1x130 }
+      - { series: 'outbox_inbox_taking{job="in", queue="well", instance="b"}', values: 0x130 }
+      - { series: 'outbox_inbox_taking{job="in", queue="cut"}', values: 0x130 }
+      - { series: 'outbox_inbox_taking{job="in", queue="paused"}', values: 0x130 }
+      - { series: 'outbox_inbox_paused{job="in", queue="paused"}', values: 1x130 }
+      - { series: 'outbox_inbox_oldest_age_seconds{job="in", queue="late"}', values: 0+60x130 }
+      - { series: 'outbox_inbox_messages{job="in", queue="poisoned", state="dead"}', values: 1x130 }
+    promql_expr_test:
+      - expr: count by (alertname, queue) (ALERTS{alertstate="firing"})
+        eval_time: 125m
+        exp_samples:
+          - { labels: '{alertname="OutboxInboxNotTaken", queue="cut"}', value: 1 }
+          - { labels: '{alertname="OutboxInboxPauseForgotten", queue="paused"}', value: 1 }
+          - { labels: '{alertname="OutboxInboxOldRow", queue="late"}', value: 1 }
+          - { labels: '{alertname="OutboxInboxDeadRows", queue="poisoned"}', value: 1 }

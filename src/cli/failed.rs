@@ -51,7 +51,7 @@ pub enum Command {
         #[arg(long, value_name = "KEY")]
         set_routing_key: Option<String>,
     },
-    /// Give up on rows for good, which releases their keys; a copy is kept in the table `discarded`
+    /// Give up on rows for good, which releases their keys; they can still be shown
     Discard {
         #[command(flatten)]
         change: Change,
@@ -73,7 +73,7 @@ pub struct Choice {
     #[command(flatten)]
     matches: Matches,
     /// Rows that last failed for this reason
-    #[arg(long, value_parser = PossibleValuesParser::new(Reason::ALL.map(Reason::name)))]
+    #[arg(long, value_parser = PossibleValuesParser::new(Reason::ALL.into_iter().chain(Reason::OF_INBOX).map(Reason::name)))]
     reason: Option<String>,
     /// Rows in this state
     #[arg(long, value_parser = ["retrying", "dead"])]
@@ -113,6 +113,9 @@ pub async fn execute(settings: Arc<Settings>, command: Command) -> Result<()> {
         Command::List { choice, limit, format } => list(&mut store, &choice.filter(), limit.into(), format).await,
         Command::Show { id, payload, format } => show(&mut store, id, payload, format).await,
         Command::Retry { change, set_exchange, set_routing_key } => {
+            if store.settings.acts_on_inbox && (set_exchange.is_some() || set_routing_key.is_some()) {
+                bail!(SettingsError(vec!["a row of the inbox has arrived, so its destination cannot be set".into()]));
+            }
             let ids = chosen(&mut store, &change.choice).await?;
             let correction = Correction { exchange: set_exchange, routing_key: set_routing_key };
             let retry = async |store: &mut Store, batch: &[RowId]| store.retry(batch, &correction).await;
@@ -122,9 +125,7 @@ pub async fn execute(settings: Arc<Settings>, command: Command) -> Result<()> {
             let ids = chosen(&mut store, &change.choice).await?;
             if !(yes || change.dry_run || ids.is_empty()) {
                 let rows = output::rows(ids.len() as u64);
-                output::confirm(&format!(
-                    "Discard {rows}, never to be sent, and let the later rows of their keys go?"
-                ))?;
+                output::confirm(&format!("Discard {rows}, for good, and let the later rows of their keys go?"))?;
             }
             discard(&mut store, &change, &ids).await
         }
@@ -134,7 +135,7 @@ pub async fn execute(settings: Arc<Settings>, command: Command) -> Result<()> {
 /// A row is discarded or delivered, never both: one that a relay is sending is left to it.
 async fn discard(store: &mut Store, change: &Change, ids: &[RowId]) -> Result<()> {
     let (mut since, mut resending) = (String::new(), Vec::new());
-    if !change.dry_run {
+    if !(change.dry_run || store.settings.acts_on_inbox) {
         // A missing grant must stop it before anything is changed.
         store.discard(&[], "epoch").await?;
         for batch in ids.chunks(BATCH_ROWS) {
@@ -149,7 +150,7 @@ async fn discard(store: &mut Store, change: &Change, ids: &[RowId]) -> Result<()
         0 => Ok(()),
         left => {
             bail!(
-                "{} not discarded: delivered already, or sent or retried meanwhile; `failed list` shows what is left",
+                "{} not discarded: done already, or under way or retried meanwhile; `failed list` shows what is left",
                 output::rows(left)
             )
         }

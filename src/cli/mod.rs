@@ -4,6 +4,7 @@ mod choice;
 mod doctor;
 mod failed;
 mod healthcheck;
+mod inbox;
 mod init;
 mod migrate;
 mod output;
@@ -40,9 +41,9 @@ struct Cli {
     /// The TOML settings file
     #[arg(long, global = true, env = "OUTBOX_CONFIG", value_name = "PATH", help_heading = "Settings")]
     config: Option<PathBuf>,
-    /// Act on the inbox, and not on the outbox
-    #[arg(long, global = true, help_heading = "Settings")]
-    inbox: bool,
+    /// Act on the inbox, or on one queue of it, and not on the outbox
+    #[arg(long, global = true, require_equals = true, value_name = "QUEUE", help_heading = "Settings")]
+    inbox: Option<Option<String>>,
     #[command(subcommand)]
     command: Command,
 }
@@ -110,8 +111,10 @@ async fn execute(cli: Cli, backlog: &mut Option<logs::Backlog>) -> Result<ExitCo
     let mut load = |needs| -> Result<Arc<Settings>, SettingsError> {
         let variables =
             std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-        let settings =
-            Settings { acts_on_inbox: cli.inbox, ..Settings::load(cli.config.as_deref(), variables.collect(), needs)? };
+        let mut settings = Settings::load(cli.config.as_deref(), variables.collect(), needs)?;
+        if let Some(only_queue) = cli.inbox.clone() {
+            settings = settings.for_inbox(only_queue);
+        }
         if settings.database.target().is_ok_and(|target| target.tls.ca.is_some()) {
             // SAFETY: the runtime has one thread, and the log's starts below.
             unsafe { hide_system_roots() };
@@ -123,7 +126,7 @@ async fn execute(cli: Cli, backlog: &mut Option<logs::Backlog>) -> Result<ExitCo
         Ok(Arc::new(settings))
     };
     match cli.command {
-        Command::Replay(_) | Command::Init(_) | Command::Migrate(_) if cli.inbox => {
+        Command::Replay(_) | Command::Init(_) | Command::Migrate(_) if cli.inbox.is_some() => {
             bail!(SettingsError(vec!["this command does not take --inbox".into()]))
         }
         Command::Run(arguments) => run::execute(load(arguments.needs())?, arguments).await?,

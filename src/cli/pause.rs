@@ -6,6 +6,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     choice::{exchange_name, short_text},
+    inbox,
     output::{self, Format, print, printable},
 };
 use crate::{
@@ -16,6 +17,7 @@ use crate::{
 };
 
 const MAX_PAUSES: usize = 100;
+const NOT_BY_EXCHANGE: &str = "the inbox is paused by queue, as in --inbox=QUEUE, and not by exchange";
 
 #[derive(clap::Args)]
 pub struct PauseArguments {
@@ -41,6 +43,10 @@ pub struct Arguments {
 pub async fn pause(settings: Arc<Settings>, PauseArguments { reason, common }: PauseArguments) -> Result<()> {
     let Arguments { exchange, dry_run, format } = common;
     let mut store = Store::open(settings).await?;
+    if store.settings.acts_on_inbox {
+        ensure!(exchange.is_none(), "{NOT_BY_EXCHANGE}");
+        return inbox::pause(&mut store, reason.as_deref(), dry_run, format).await;
+    }
     let pauses = store.orders().await?.pauses;
     let is_new = !pauses.iter().any(|pause| pause.exchange == exchange);
     ensure!(
@@ -68,6 +74,10 @@ pub async fn pause(settings: Arc<Settings>, PauseArguments { reason, common }: P
 /// With no exchange, this lifts every pause.
 pub async fn resume(settings: Arc<Settings>, Arguments { exchange, dry_run, format }: Arguments) -> Result<()> {
     let mut store = Store::open(settings).await?;
+    if store.settings.acts_on_inbox {
+        ensure!(exchange.is_none(), "{NOT_BY_EXCHANGE}");
+        return inbox::resume(&mut store, dry_run, format).await;
+    }
     let pauses = store.orders().await?.pauses;
     let (lifted, left): (Vec<&Pause>, Vec<&Pause>) =
         pauses.iter().partition(|pause| exchange.is_none() || pause.exchange == exchange);

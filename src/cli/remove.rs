@@ -38,7 +38,11 @@ pub async fn cancel(settings: Arc<Settings>, Arguments { dry_run, yes, format, r
     let mut count = chosen.unpublished;
     if !dry_run && count > 0 {
         if !yes {
-            output::confirm(&format!("Delete {}, never to be sent?", output::rows(count)))?;
+            output::confirm(&format!(
+                "Delete {}, never to be {}?",
+                output::rows(count),
+                if store.settings.acts_on_inbox { "processed" } else { "sent" }
+            ))?;
         }
         count = remove(&mut store, filter, chosen).await?;
     }
@@ -49,9 +53,10 @@ pub async fn erase(settings: Arc<Settings>, Arguments { dry_run, yes, format, ro
     let (mut store, filter) = (Store::open(settings).await?, rows.filter());
     let chosen = output::searching(store.choose(&filter)).await?;
     let (mut count, unpublished) = (chosen.places.len() as u64, chosen.unpublished);
-    let mut copies = store.choose_copies(&filter).await?;
-    let summary = |count, copies: &[i64]| {
-        format!("{} ({unpublished} unpublished) and {} discarded", output::rows(count), copies.len())
+    let (mut copies, is_inbox) = (store.choose_copies(&filter).await?, store.settings.acts_on_inbox);
+    let summary = |count, copies: &[i64]| match is_inbox {
+        true => format!("{} ({unpublished} unprocessed)", output::rows(count)),
+        false => format!("{} ({unpublished} unpublished) and {} discarded", output::rows(count), copies.len()),
     };
     if !dry_run && count as usize + copies.len() > 0 {
         if !yes {
@@ -64,12 +69,15 @@ pub async fn erase(settings: Arc<Settings>, Arguments { dry_run, yes, format, ro
             store.remove_copies(batch).await?;
         }
     }
-    if !dry_run {
+    if !(dry_run || is_inbox) {
         // The errors of rows that were deleted in some other way would stay until a relay next tidies.
         store.tidy_all_records().await?;
         store.tidy_batches().await?;
     }
     match (format.json, dry_run) {
+        (true, _) if is_inbox => {
+            output::print_json(&json!({ "erased": count, "unprocessed": unpublished, "dry_run": dry_run }))
+        }
         (true, _) => output::print_json(
             &json!({ "erased": count, "unpublished": unpublished, "discarded": copies.len(), "dry_run": dry_run }),
         ),

@@ -44,18 +44,21 @@ pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()
     let mut store = Store::open(settings).await?;
     let (mut rows, is_whole) = output::searching(store.find(&arguments.rows.filter(), search)).await?;
     let has_more = rows.drain(..rows.len().saturating_sub(limit)).count() > 0;
-    let reports = explained(&mut store, rows).await?;
+    let is_inbox = store.settings.acts_on_inbox;
+    let reports =
+        if is_inbox { super::inbox::explained(&mut store, rows).await? } else { explained(&mut store, rows).await? };
 
     match reports.as_slice() {
         _ if arguments.format.json => {
             output::print_json(&json!({ "rows": reports, "has_more": has_more, "searched_all": is_whole }))?;
         }
         [] => {}
-        [_, _, ..] if !arguments.payload => print(listing(&reports))?,
+        [_, _, ..] if !arguments.payload => print(listing(&reports, is_inbox))?,
         _ => reports.iter().try_for_each(|report| output::print_fields(report).and_then(|()| print("")))?,
     }
     if reports.is_empty() {
         let kept = match (&store.settings.table.mark, store.settings.retention) {
+            _ if is_inbox => "; a processed row is kept for inbox.keep".into(),
             (None, _) => "; a row is deleted when it is published".into(),
             (_, Some(keep)) => format!("; a published row is kept for {}", humantime::format_duration(keep)),
             _ => String::new(),
@@ -64,7 +67,7 @@ pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()
     } else if has_more {
         eprintln!("These are the newest {limit}; --limit shows more.");
     } else if !is_whole {
-        eprintln!("Published rows were searched for among the newest {RECENT_ROWS} only; --older searches all.");
+        eprintln!("Only the newest {RECENT_ROWS} rows were searched in full; --older searches all.");
     }
     Ok(())
 }
@@ -150,22 +153,23 @@ impl Circumstances {
     }
 }
 
-fn listing(reports: &[Value]) -> String {
+fn listing(reports: &[Value], is_inbox: bool) -> String {
+    let [began, ended, began_heading, ended_heading] = match is_inbox {
+        true => ["received_at", "processed_at", "RECEIVED", "PROCESSED, OR WHY NOT"],
+        false => ["created_at", "published_at", "CREATED", "PUBLISHED, OR WHY NOT"],
+    };
     let line = |report: &Value| {
         let text = |name: &str, letters| shortened(report[name].as_str(), letters);
-        let outcome = report["why"].as_str().or(report["published_at"].as_str());
+        let outcome = report["why"].as_str().or(report[ended].as_str());
         [
             report["id"].to_string(),
             text("state", 10),
             text("message_id", 40),
             text("ordering_key", 30),
             text("routing_key", 40),
-            text("created_at", 30),
+            text(began, 30),
             shortened(outcome, 160),
         ]
     };
-    table(
-        ["ID", "STATE", "MESSAGE ID", "KEY", "ROUTING KEY", "CREATED", "PUBLISHED, OR WHY NOT"],
-        reports.iter().map(line),
-    )
+    table(["ID", "STATE", "MESSAGE ID", "KEY", "ROUTING KEY", began_heading, ended_heading], reports.iter().map(line))
 }

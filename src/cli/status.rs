@@ -3,7 +3,10 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::output::{self, Format, print, printable, shortened, table};
+use super::{
+    inbox,
+    output::{self, Format, print, printable, shortened, table},
+};
 use crate::{
     config::Settings,
     postgres::{RowReport, ShutReport, Store, Survey},
@@ -14,6 +17,10 @@ const EXACTLY_COUNTED_ROWS: usize = 100_000;
 
 pub async fn execute(settings: Arc<Settings>, format: Format) -> Result<()> {
     let mut store = Store::open(settings).await?;
+    if store.settings.acts_on_inbox {
+        return inbox::status(&mut store, format).await;
+    }
+    let queues = inbox::queues(&mut store).await?;
     let survey = store.survey(EXACTLY_COUNTED_ROWS).await?;
     let replicas = ReplicaReport::of_all(&survey.replicas);
     let ids: Vec<_> = survey.holders.iter().map(|&(id, _)| id).collect();
@@ -25,12 +32,14 @@ pub async fn execute(settings: Arc<Settings>, format: Format) -> Result<()> {
         .collect();
 
     if !format.json {
-        return print_text(&survey, &replicas, &holders);
+        print_text(&survey, &replicas, &holders)?;
+        return if queues.is_empty() { Ok(()) } else { print(format!("\n{}", inbox::listing(&queues))) };
     }
     let mut report = json!(survey.counts);
     report["estimated"] = json!(survey.estimated);
     report["oldest_pending_age_seconds"] = json!(survey.oldest_age_seconds);
     report["replicas"] = json!(replicas);
+    report["inbox"] = json!(queues);
     report["pauses"] = json!(survey.orders.pauses);
     report["paused_rows"] = json!(survey.paused_rows);
     report["replays"] = json!(survey.replays);

@@ -38,6 +38,8 @@ pub struct Settings {
     pub inbox: Inbox,
     /// The command was given `--inbox`.
     pub acts_on_inbox: bool,
+    /// And the name of a queue with it.
+    pub only_queue: Option<String>,
     pub relay: Relay,
     pub retry: Retry,
     pub table: Table,
@@ -144,6 +146,11 @@ impl fmt::Display for SettingsError {
 impl std::error::Error for SettingsError {}
 
 impl Settings {
+    pub fn for_inbox(mut self, only_queue: Option<String>) -> Self {
+        self.inbox.queues.retain(|queue| only_queue.as_ref().is_none_or(|only| only == queue));
+        Self { acts_on_inbox: true, only_queue, ..self }
+    }
+
     pub fn load(
         file: Option<&Path>,
         environment: HashMap<String, String>,
@@ -159,6 +166,7 @@ impl Settings {
             relay: Relay::load(&mut source, host_name, !streams.names.is_empty()),
             inbox: Inbox::load(&mut source),
             acts_on_inbox: false,
+            only_queue: None,
             streams,
             broker,
             retry: Retry::load(&mut source),

@@ -73,6 +73,19 @@ function showCounts({ counts, estimated }) {
   byId("counts").replaceChildren(...names.map(tile));
 }
 
+function showInbox({ inbox, is_inbox_only }) {
+  byId("inbox").hidden = inbox.length === 0;
+  for (const part of ["plots", "publishing"]) byId(part).style.display = is_inbox_only ? "none" : "";
+  const line = ({ queue, is_owner, is_taking, problem, rows }) =>
+    row(
+      queue,
+      ...["pending", "retrying", "held", "dead"].map((name) => (rows ? count(rows[name]) : "–")),
+      rows?.oldest_age_seconds ? age(rows.oldest_age_seconds) : "–",
+      state(!problem && !rows?.pause, rows?.pause ?? problem ?? (is_taking ? "taking" : is_owner ? "connecting" : "standing by")),
+    );
+  byId("queues").replaceChildren(...inbox.map(line));
+}
+
 function showPauses({ pauses }) {
   byId("paused").hidden = pauses.length === 0;
   const line = ({ exchange, paused_by, paused_at, reason }) =>
@@ -136,9 +149,9 @@ function show(status) {
   const oldest = !status.counts && !seconds ? "–" : seconds ? age(seconds) : "none";
   if (worst) showVerdict(false, worst, rest.join(" · "), oldest);
   else if (status.is_active) showVerdict(true, "All is well", "Both links are up and no row is failing.", oldest);
-  else showVerdict(true, "Standing by", "Another replica is publishing; its page has the counts.", oldest);
+  else showVerdict(true, "Standing by", "Another replica is at work; its page has the counts.", oldest);
   byId("identity").textContent = `outbox-relay ${status.version} · ${status.name}`;
-  for (const part of [showCounts, showPlots, showPauses, showReplays, showShut, showFailures, showLinks]) part(status);
+  for (const part of [showCounts, showPlots, showInbox, showPauses, showReplays, showShut, showFailures, showLinks]) part(status);
 }
 
 async function refresh() {

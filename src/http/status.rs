@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use crate::{
     message::{Reason, Shut},
-    postgres::{FailureGroup, ReplayReport},
-    telemetry::{Board, Job, ReplicaReport, Telemetry},
+    postgres::{FailureGroup, QueueReport, ReplayReport},
+    telemetry::{Board, Job, QueueBoard, ReplicaReport, Telemetry},
 };
 
 const LATE_SECONDS: f64 = 60.0;
@@ -25,12 +25,17 @@ pub fn report(name: &str, telemetry: &Telemetry) -> Value {
         let ReplayReport { number, to_queue, sent, failed_id, .. } = replay;
         json!({ "number": number, "to_queue": to_queue, "sent": sent, "left": replay.left(), "failed_id": failed_id })
     };
-    let is_active = telemetry.metrics.partitions_owned.get() > 0;
+    let queue = |(name, known): (&String, &QueueBoard)| json!({ "queue": name, "is_owner": known.is_owner, "is_taking": known.is_taking, "problem": known.problem(), "rows": known.survey });
+    let is_alone = telemetry.metrics.inbox.is_alone.get() > 0;
+    let is_active =
+        telemetry.metrics.partitions_owned.get() > 0 || (is_alone && board.inbox.values().any(|known| known.is_owner));
     json!({
         "name": name,
         "version": env!("CARGO_PKG_VERSION"),
         "problems": problems(&board),
         "is_active": is_active,
+        "is_inbox_only": is_alone,
+        "inbox": board.inbox.iter().map(queue).collect::<Vec<_>>(),
         "errors": board.errors,
         "broker_address": board.broker_address,
         "blocked_reason": board.blocked_reason,
@@ -85,6 +90,16 @@ fn problems(board: &Board) -> Vec<String> {
     problems.extend((!pauses_all && !board.pauses.is_empty()).then(|| "An exchange is paused".to_owned()));
     let mut replays = board.survey.iter().flat_map(|survey| &survey.replays);
     problems.extend(replays.any(|replay| replay.failed_id.is_some()).then(|| "A replay has rows that fail".to_owned()));
+    let any_queue =
+        |is_so: fn(&QueueReport) -> bool| board.inbox.values().filter_map(|known| known.survey.as_ref()).any(is_so);
+    for (is_so, problem) in [
+        (board.inbox.values().any(|known| known.problem().is_some()), "A queue is not reaching the inbox"),
+        (any_queue(|rows| rows.dead + rows.retrying > 0), "The inbox has rows that fail"),
+        (any_queue(|rows| rows.is_paused), "The intake is paused"),
+        (any_queue(|rows| rows.oldest_age_seconds > Some(LATE_SECONDS)), "The workers are more than a minute behind"),
+    ] {
+        problems.extend(is_so.then(|| problem.to_owned()));
+    }
     let is_late = board.history.back().is_some_and(|sample| sample.oldest_age_seconds > LATE_SECONDS);
     problems.extend(is_late.then(|| "Delivery is more than a minute behind".to_owned()));
     problems

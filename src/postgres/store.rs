@@ -78,7 +78,8 @@ impl Store {
     }
 
     pub async fn of_inbox(mut session: Session, settings: Arc<Settings>) -> Result<Self> {
-        let shape = Shape::read(&mut session, &Table::inbox(&settings.database.schema)).await?;
+        let shape =
+            Shape::read(&mut session, &Table::inbox(&settings.database.schema, settings.only_queue.clone())).await?;
         Ok(Self::new(session, settings, Arc::new(shape)))
     }
 

@@ -24,9 +24,10 @@ async fn the_alerts_pass_their_unit_tests_and_each_has_a_runbook_entry() {
 
 /// The words that look like metrics, in the rules, the dashboard and the docs.
 fn named_metrics() -> BTreeSet<String> {
-    const NOT_METRICS: [&str; 8] = [
+    const NOT_METRICS: [&str; 9] = [
         "outbox_",
         "outbox_relay",
+        "outbox_inbox",
         "outbox_operator",
         "outbox_messages",
         "outbox_position",
@@ -50,11 +51,12 @@ async fn prometheus_scrapes_every_metric_that_is_named_and_each_panel_has_data()
         "prometheus.tcp.ip = 127.0.0.1\nprometheus.tcp.port = {broker_port}\ncollect_statistics_interval = 500\n"
     );
     let broker = Server::started("rabbitmq", &settings).await;
-    let world = World::on(&variable("DATABASE_URL"), Some(&broker.url())).await.furnished().await;
+    let mut world = World::on(&variable("DATABASE_URL"), Some(&broker.url())).await.furnished().await;
     let _consumer =
         world.channel.basic_consume("inbox".into(), "".into(), Default::default(), Default::default()).await;
     world.command(&["pause", "--exchange", "idle"]).await.succeeded();
-    let relay = world.relay();
+    world.queue("taken", "quorum", &[]).await;
+    let relay = world.set("inbox.queues", "taken").relay();
     let scraping = include_str!("../../deploy/prometheus/prometheus.yml")
         .replace("relay:9464", &format!("127.0.0.1:{}", port_of(&relay.http_url().await)))
         .replace("rabbitmq:15692", &format!("127.0.0.1:{broker_port}"))

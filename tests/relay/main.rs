@@ -18,6 +18,7 @@ mod failover;
 mod guessing;
 mod harm;
 mod identity;
+mod inbox_commands;
 mod intake;
 mod loss;
 mod manual;

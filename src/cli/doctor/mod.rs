@@ -1,6 +1,7 @@
 //! Looks and publishes nothing.
 
 mod broker;
+mod inbox;
 mod messages;
 mod streams;
 
@@ -81,7 +82,9 @@ pub async fn execute(settings: Result<Arc<Settings>, SettingsError>, arguments: 
             findings.ok("settings", "valid");
             let addressed = check_database(&mut findings, settings, definitions.as_deref()).await.unwrap_or_default();
             broker::check_broker(&mut findings, settings, &addressed).await;
-            streams::check_listed(&mut findings, settings).await;
+            if !settings.acts_on_inbox {
+                streams::check_listed(&mut findings, settings).await;
+            }
         }
         Err(SettingsError(problems)) => {
             problems
@@ -126,6 +129,11 @@ async fn check_database(
     let cure = "run `outbox-relay migrate`, or correct the setting that is named";
     let mut store = findings.passed("schema", Store::open(settings.clone()).await, cure)?;
     findings.ok("schema", format!("up to date; relaying {}", store.shape().full_name));
+
+    inbox::check(findings, &mut store).await;
+    if settings.acts_on_inbox {
+        return None;
+    }
 
     let shape = store.shape().clone();
     let steps = findings.passed("indexes", missing_steps(store.session(), settings, &shape).await, cure)?;

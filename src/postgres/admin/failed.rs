@@ -13,6 +13,7 @@ use crate::{
     postgres::{
         Store,
         connection::{Fields, Literal},
+        inbox::commands,
         mapping::{Care, Sql},
     },
 };
@@ -49,11 +50,19 @@ pub struct RowReport {
     pub last_error: Option<String>,
     pub failed_at: Option<String>,
     pub next_attempt_at: Option<String>,
+    /// These two are the inbox's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub behind: Option<RowId>,
 }
 
 impl Store {
     /// The first `limit` ids above `after`.
     pub async fn select_failed(&mut self, filter: &FailedFilter, after: RowId, limit: usize) -> Result<Vec<RowId>> {
+        if self.shape.table.is_inbox {
+            return self.select_failed_in_inbox(filter, after, limit).await;
+        }
         let arguments = [
             after.into(),
             limit.into(),
@@ -72,10 +81,14 @@ impl Store {
 
     pub async fn describe_rows(&mut self, ids: &[RowId]) -> Result<Vec<RowReport>> {
         let statement = self.statement("describe_rows", Care::RowByRow, |sql| {
+            if sql.shape.table.is_inbox {
+                return sql.render(commands::DESCRIBE, &[]);
+            }
             let candidates = sql.candidates("{position} = ANY($1::int8[])");
             sql.render(include_str!("sql/describe_rows.sql"), &[("candidates", &candidates)])
         });
         let time = |micros: Option<Micros>| Some(format!("{:.0}", jiff::Timestamp::from_microsecond(micros?).ok()?));
+        let is_inbox = self.shape.table.is_inbox;
         let report = |row| {
             let mut fields = Fields::of(row);
             Ok(RowReport {
@@ -90,6 +103,8 @@ impl Store {
                 last_error: fields.take()?,
                 failed_at: time(fields.take_micros()?),
                 next_attempt_at: time(fields.take_micros()?),
+                queue: if is_inbox { fields.take()? } else { None },
+                behind: if is_inbox { fields.take()? } else { None },
             })
         };
         self.session.run(&statement, &[Literal::array(ids.iter().copied())]).await?.iter().map(report).collect()
@@ -104,6 +119,9 @@ impl Store {
 
     /// Makes the rows due, with all their attempts ahead of them, and returns how many.
     pub async fn retry(&mut self, ids: &[RowId], correction: &Correction) -> Result<u64> {
+        if self.shape.table.is_inbox {
+            return self.mend_in_inbox(ids, false).await;
+        }
         let arguments = [
             Literal::array(ids.iter().copied()),
             correction.exchange.as_deref().into(),
@@ -148,6 +166,9 @@ impl Store {
 
     /// The last: removes the rows that have been dead since the time that `await_quiet` gave.
     pub async fn discard(&mut self, ids: &[RowId], dead_since: &str) -> Result<u64> {
+        if self.shape.table.is_inbox {
+            return self.mend_in_inbox(ids, true).await;
+        }
         let rows = self.run("discard", discard, &[Literal::array(ids.iter().copied()), dead_since.into()]).await?;
         Ok(Fields::of_first(&rows)?.take::<i64>()? as u64)
     }

@@ -38,7 +38,7 @@ pub struct RowFilter {
 
 impl RowFilter {
     /// A condition on the row `t`, in the form that the indexes have.
-    pub(super) fn condition(&self, sql: &Sql<'_>) -> String {
+    pub(in crate::postgres) fn condition(&self, sql: &Sql<'_>) -> String {
         let [position, key, published_at] = ["position", "ordering_key", "published_at"].map(|name| sql.hole(name));
         let text = |text: &Option<String>| text.as_deref().map(quoted);
         let hashed = |expression: &str, value: String| {
@@ -50,6 +50,7 @@ impl RowFilter {
         };
         let plain = [
             self.ids.clone().map(|ids| format!("{position} = ANY({}::int8[])", Literal::array(ids).0)),
+            text(&sql.shape.table.only_queue).map(|queue| format!("queue = {queue}")),
             self.from_id.map(|id| format!("{position} >= {id}")),
             self.to_id.map(|id| format!("{position} <= {id}")),
             self.not_after_id.map(|id| format!("{position} > {id} IS NOT TRUE")),
@@ -74,7 +75,7 @@ impl RowFilter {
 
 impl Store {
     /// Runs SQL as the planner sees fit, and again with care if one row made it fail.
-    pub(super) async fn search(&mut self, build: impl Fn(&Sql<'_>) -> String) -> Result<Vec<PgRow>> {
+    pub(in crate::postgres) async fn search(&mut self, build: impl Fn(&Sql<'_>) -> String) -> Result<Vec<PgRow>> {
         self.session.set_deadline(SEARCH_DEADLINE);
         let [fast, careful] =
             [Care::Fast, Care::RowByRow].map(|care| build(&Sql::new(&self.settings, &self.shape, care).into_sent()));

@@ -91,10 +91,12 @@ impl Store {
         self.search(build).await?.iter().map(found).collect()
     }
 
-    /// A relay's role may not read them.
+    /// A relay's role may not read them, and the inbox keeps its own.
     async fn find_discarded(&mut self, filter: &RowFilter, search: Search) -> Result<Vec<FoundRow>> {
         let may_read = Statement::plain("SELECT WHERE has_table_privilege(format('%I.discarded', $1::text), 'SELECT')");
-        if self.session.query(&may_read, &[self.settings.database.schema.as_str().into()]).await?.is_empty() {
+        if self.shape.table.is_inbox
+            || self.session.query(&may_read, &[self.settings.database.schema.as_str().into()]).await?.is_empty()
+        {
             return Ok(Vec::new());
         }
         const DISCARD: &str = "format('discarded by %s at %s, after: %s', _by, date_trunc('second', _at), _error)";

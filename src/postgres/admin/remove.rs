@@ -8,6 +8,7 @@ use crate::{
     postgres::{
         Store,
         connection::{Fields, Literal, quoted},
+        inbox::commands,
         mapping::{Sql, until_locks_are_free},
     },
 };
@@ -53,7 +54,7 @@ impl Store {
         let build = |sql: &Sql<'_>| {
             let key = sql.unless_it_fails(sql.hole("key_hash"));
             let holes = [("places", &*places), ("condition", &filter.condition(sql)), ("key", &key)];
-            sql.render(include_str!("sql/remove.sql"), &holes)
+            sql.render(if sql.shape.table.is_inbox { commands::REMOVE } else { include_str!("sql/remove.sql") }, &holes)
         };
         let rows = until_locks_are_free(async || self.search(build).await).await?;
         Ok(Fields::of_first(&rows)?.take::<i64>()? as u64)
@@ -61,6 +62,9 @@ impl Store {
 
     /// The numbers of the copies in `discarded` that pass the filter.
     pub async fn choose_copies(&mut self, filter: &RowFilter) -> Result<Vec<i64>> {
+        if self.shape.table.is_inbox {
+            return Ok(Vec::new());
+        }
         let build =
             |sql: &Sql<'_>| format!("SELECT _number FROM {} WHERE {}", sql.discarded_rows(), filter.condition(sql));
         self.search(build).await?.iter().map(|row| Fields::of(row).take()).collect()

@@ -1,6 +1,7 @@
 //! The inbox's tables: the intake's lease and batches, and the upkeep. The workers' functions are in the migration.
 
 mod batch;
+pub(super) mod commands;
 
 use std::time::Duration;
 

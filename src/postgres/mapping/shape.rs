@@ -158,7 +158,8 @@ impl Shape {
     }
 
     pub fn index_name(&self, purpose: &str) -> String {
-        if self.table.is_adopted { format!("outbox_{purpose}_{}", self.tag) } else { format!("messages_{purpose}") }
+        let ours = if self.table.is_inbox { "inbox" } else { "messages" };
+        if self.table.is_adopted { format!("outbox_{purpose}_{}", self.tag) } else { format!("{ours}_{purpose}") }
     }
 
     pub fn has_index(&self, purpose: &str) -> bool {
