@@ -1,10 +1,10 @@
-//! Runs the producer, the relay and the consumer together. `scripts/dev demo` starts it.
+//! Runs the producer, the relay and a worker together. `scripts/dev demo` starts it.
 
-use std::{process::Stdio, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use sqlx::PgPool;
-use tokio::{io::AsyncReadExt, process::Command};
+use tokio::process::Command;
 
 const RELAY: &str = "../outbox-relay";
 const ORDERS: i64 = 1000;
@@ -14,13 +14,13 @@ async fn main() -> Result<()> {
     std::env::var("DEV_STATE").context("this needs throwaway servers: run `scripts/dev demo`")?;
     let database = PgPool::connect(&std::env::var("DATABASE_URL")?).await?;
 
-    step("Creating the outbox, then starting the consumer and the relay");
+    step("Creating the outbox and the inbox, then starting the relay and a worker");
     run(RELAY, &["migrate"]).await?;
     sqlx::raw_sql(include_str!("schema.sql")).execute(&database).await?;
-    let mut consumer = command("consumer", &[])?.stdout(Stdio::piped()).spawn()?;
-    // It speaks once it has declared its exchange and queue.
-    consumer.stdout.as_mut().context("no pipe")?.read_u8().await.context("the consumer did not start")?;
-    let _relay = command(RELAY, &["run"])?.spawn()?;
+    let _relay =
+        command(RELAY, &["run", "--config", concat!(env!("CARGO_MANIFEST_DIR"), "/examples/demo.toml")])?.spawn()?;
+    let _worker = command("worker", &[])?.spawn()?;
+    wait_for(&database, "SELECT count(*) FROM outbox.inbox_queues WHERE is_taking", 1).await?;
 
     step(&format!("Placing one order whose routing key has no binding, then {ORDERS} that have"));
     run("producer", &["1", "invoice.express"]).await?;

@@ -86,13 +86,13 @@ need() {
   command -v "$1" >/dev/null || die "install $1 (apt install $1) and run this again"
 }
 
-# The tests check streams with clients that we did not write.
+# The tests check streams with clients that we did not write, and run the manual's worker.
 need_stream_clients() {
   export STREAM_CLIENTS=$PWD/target/stream-clients
   need npm
-  [ ! -e "$STREAM_CLIENTS/node_modules" ] || return 0
+  [ ! -e "$STREAM_CLIENTS/node_modules" ] || ! "$STREAM_CLIENTS/bin/python" -c 'import psycopg' 2>/dev/null || return 0
   python3 -m venv --clear "$STREAM_CLIENTS" >/dev/null 2>&1 || { apt_install python3-venv && python3 -m venv --clear "$STREAM_CLIENTS"; } ||
     die "install Python 3 with its venv module"
-  "$STREAM_CLIENTS/bin/pip" install -q rstream==1.1.1
+  "$STREAM_CLIENTS/bin/pip" install -q rstream==1.1.1 'psycopg[binary]>=3.2,<4'
   npm install --silent --prefix "$STREAM_CLIENTS" rabbitmq-stream-js-client@1.0.0
 }

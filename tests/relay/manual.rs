@@ -22,7 +22,7 @@ fn no_snippet_lacks_a_test() {
     found.sort();
     let tested = [
         "configuration.md toml",
-        "consuming.md sql",
+        "consuming.md toml python sql",
         "deploying.md sh sh",
         "existing-tables.md sh toml",
         "producing.md sql sql python python python python js java",
@@ -135,4 +135,24 @@ async fn the_rows_of_the_streams_page_reach_their_streams() {
         .await
         .succeeded();
     assert_eq!((world.unpublished().await, world.number("SELECT sum(last) FROM outbox.stream_writers").await), (0, 2));
+}
+
+#[tokio::test]
+async fn the_workers_in_both_languages_invoice_each_order_once_and_set_a_bad_one_aside() {
+    let rust = std::path::Path::new(env!("CARGO_BIN_EXE_outbox-relay")).with_file_name("examples").join("worker");
+    let (python, program) =
+        (format!("{}/bin/python", variable("STREAM_CLIENTS")), snippets("consuming", "python").remove(0));
+    for (worker, arguments) in [(rust.to_str().unwrap(), &[][..]), (&python, &["-c", &program])] {
+        let mut world = World::new().await;
+        world.queue("invoices", "quorum", &[]).await;
+        world.sql(include_str!("../../examples/schema.sql")).await;
+        let _relay = world.configure(&snippets("consuming", "toml")[0]).set("retry.max_attempts", 1).relay();
+        let _workers = [(); 2].map(|()| world.spawn_program(worker, arguments));
+        let orders = "INSERT INTO outbox.messages (routing_key, message_id, ordering_key, payload)
+                      SELECT 'invoices', n, n, json_build_object('order_id', n, 'cents', n) FROM generate_series(0, 50) n";
+        world.sql(&format!("{orders}; {orders}")).await;
+        world.unpublished_becomes(0).await;
+        world.number_becomes("SELECT count(*) FROM outbox.inbox WHERE is_dead OR processed_at IS NOT NULL", 51).await;
+        assert_eq!(world.texts("SELECT concat_ws(' ', count(*), sum(cents)) FROM invoices").await, ["50 1275"]);
+    }
 }
