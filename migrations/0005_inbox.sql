@@ -58,7 +58,8 @@ CREATE TABLE {schema}.inbox_queues (
     -- Who paused it, when and why.
     pause           text,
     last_batch      bigint NOT NULL DEFAULT 0,
-    stream_offset   bigint,
+    -- For a stream: the offset and a digest of the last message that is stored, and the same of its first.
+    bookmark        bigint[] NOT NULL DEFAULT ARRAY[]::bigint[],
     -- Subscriptions in a row that may each have cost a message one of its deliveries, and stored nothing.
     fruitless       integer NOT NULL DEFAULT 0,
     max_attempts    integer NOT NULL,
@@ -164,6 +165,10 @@ DECLARE
     ids bigint[] := ARRAY[]::bigint[];
     more bigint[];
     spent bigint;
+    -- Claimable but for another transaction's lock. Their turns stay, and are passed over.
+    locked bigint[] := ARRAY[]::bigint[];
+    passed bigint := 0;
+    passed_before bigint;
     page integer := most;
     lost record;
 BEGIN
@@ -189,6 +194,7 @@ BEGIN
     END LOOP;
 
     WHILE lost.id IS NULL AND cardinality(ids) < most LOOP
+        passed_before := passed;
         WITH turns AS MATERIALIZED (
             SELECT turn.* FROM (VALUES (false, floor.new_rows), (true, floor.successors)) kind (is_it, lowest)
             CROSS JOIN LATERAL (
@@ -220,9 +226,11 @@ BEGIN
                     SELECT id FROM {schema}.inbox WHERE lane = ANY(ARRAY[turns.lane]) AND id >= from_id ORDER BY lane, id LIMIT 1) END
                 OFFSET 0
             ) head ON true
+        ), oldest AS MATERIALIZED (
+            SELECT DISTINCT id FROM judged WHERE is_claimable AND id <> ALL(locked) ORDER BY id LIMIT most - cardinality(ids)
         ), chosen AS MATERIALIZED (
             SELECT id FROM {schema}.inbox
-            WHERE id = ANY(ARRAY(SELECT DISTINCT id FROM judged WHERE is_claimable ORDER BY id LIMIT most - cardinality(ids)))
+            WHERE id = ANY(ARRAY(SELECT id FROM oldest))
               AND (processed_at IS NULL AND NOT is_dead AND claimed_with IS NULL AND available_at > moment IS NOT TRUE) IS TRUE
             FOR UPDATE SKIP LOCKED
         ), used AS (
@@ -238,10 +246,14 @@ BEGIN
                 FOR UPDATE SKIP LOCKED))
             RETURNING 1
         )
-        SELECT ARRAY(SELECT id FROM chosen), (SELECT count(*) FROM used) + (SELECT count(*) FROM behind_others) INTO more, spent;
+        SELECT ARRAY(SELECT id FROM chosen), (SELECT count(*) FROM used) + (SELECT count(*) FROM behind_others),
+               locked || ARRAY(SELECT id FROM oldest EXCEPT SELECT id FROM chosen),
+               (SELECT count(*) FROM judged WHERE is_claimable) - (SELECT count(*) FROM chosen)
+        INTO more, spent, locked, passed;
         ids := ids || more;
-        -- Only turns that led nowhere can have hidden further rows.
-        EXIT WHEN spent <= cardinality(more);
+        passed := passed + cardinality(locked);
+        -- Only turns that led nowhere, or to a locked row, can have hidden further rows.
+        EXIT WHEN spent <= cardinality(more) AND passed <= passed_before;
         page := least(2 * page, 10000);
     END LOOP;
 

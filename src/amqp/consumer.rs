@@ -124,17 +124,14 @@ impl Consumer {
         }
     }
 
-    /// A stream is read after this offset, or from its start. Nothing says beforehand whether it is one.
+    /// A stream is read from this offset, or from its start. Nothing says beforehand whether it is one.
     /// The inner error is the broker's refusal.
-    pub async fn consume(&mut self, prefetch: u16, after: Option<i64>) -> Result<Result<()>> {
+    pub async fn consume(&mut self, prefetch: u16, from: Option<i64>) -> Result<Result<()>> {
         self.subscriptions += 1;
         loop {
             let mut arguments = FieldTable::default();
             if !self.refuses_offsets {
-                let offset = after.map_or_else(
-                    || AMQPValue::LongString("first".into()),
-                    |offset| AMQPValue::LongLongInt(offset.saturating_add(1)),
-                );
+                let offset = from.map_or_else(|| AMQPValue::LongString("first".into()), AMQPValue::LongLongInt);
                 arguments.insert("x-stream-offset".into(), offset);
             }
             self.call(AMQPClass::Basic(basic::AMQPMethod::Qos(basic::Qos { prefetch_count: prefetch, global: false })))

@@ -156,7 +156,8 @@ fn as_text(bytes: &[u8]) -> Option<&str> {
     str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'))
 }
 
-/// Bytes that are no text are escaped, so that two different names stay different.
+/// Bytes that are no text are escaped, behind a sign that keeps them apart from any text.
 fn text(bytes: &[u8]) -> String {
-    as_text(bytes).map_or_else(|| bytes.escape_ascii().to_string(), str::to_owned)
+    let plain = as_text(bytes).filter(|text| !text.starts_with(char::REPLACEMENT_CHARACTER));
+    plain.map_or_else(|| format!("{}{}", char::REPLACEMENT_CHARACTER, bytes.escape_ascii()), str::to_owned)
 }

@@ -91,6 +91,7 @@ fn own_reason(row: &RowReport) -> Option<String> {
         "dead" => format!("{error}; {cure}; then `outbox-relay failed retry --inbox {}`", row.id),
         "claimed" => format!("a worker has it until {next}"),
         "retrying" => format!("{error}; it can be claimed again at {next}"),
+        _ if row.attempts > 0 => "its claim has run out, and it waits for another".into(),
         _ => "it waits for a worker to claim it".into(),
     })
 }

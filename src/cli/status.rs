@@ -32,7 +32,7 @@ pub async fn execute(settings: Arc<Settings>, format: Format) -> Result<()> {
         .collect();
 
     if !format.json {
-        print_text(&survey, &replicas, &holders)?;
+        print_text(&survey, &replicas, &holders, queues.iter().any(|queue| queue.taken_by.is_some()))?;
         return if queues.is_empty() { Ok(()) } else { print(format!("\n{}", inbox::listing(&queues))) };
     }
     let mut report = json!(survey.counts);
@@ -52,7 +52,12 @@ pub async fn execute(settings: Arc<Settings>, format: Format) -> Result<()> {
     output::print_json(&report)
 }
 
-fn print_text(survey: &Survey, replicas: &[ReplicaReport], holders: &[(&RowReport, u64)]) -> Result<()> {
+fn print_text(
+    survey: &Survey,
+    replicas: &[ReplicaReport],
+    holders: &[(&RowReport, u64)],
+    has_intake: bool,
+) -> Result<()> {
     let figure =
         |state, count: u64| if survey.estimated.contains(&state) { format!("~{count}") } else { count.to_string() };
     for pause in &survey.orders.pauses {
@@ -87,6 +92,7 @@ fn print_text(survey: &Survey, replicas: &[ReplicaReport], holders: &[(&RowRepor
         [replica.name.clone(), partitions, broker.into(), shortened(replica.problem.as_deref(), 160)]
     };
     match replicas {
+        [] if has_intake => print("No relay runs the outbox.")?,
         [] => print("No relay is running.")?,
         replicas => print(table(["REPLICA", "ROLE", "BROKER", "PROBLEM"], replicas.iter().map(replica)))?,
     }

@@ -4,6 +4,7 @@
 //! drops a message that has been delivered too often, and each subscription that ends with it unacked counts.
 //! So a subscription is recorded before it is made, and starts with one message at a time.
 
+mod bookmark;
 mod held;
 mod request;
 #[cfg(test)]
@@ -11,6 +12,7 @@ mod simulation;
 
 use std::collections::VecDeque;
 
+pub use self::bookmark::{Bookmark, Finding, Mark};
 use self::held::Held;
 pub use self::request::{Action, Claim, Delivery, Event, Limits, Renewal, Request};
 use crate::{
@@ -64,6 +66,7 @@ pub struct Intake {
     prefetch: u16,
     /// What the last delivery says of those behind it, if this connection has had one.
     is_worn: Option<bool>,
+    first_of_stream: Option<Mark>,
     heard_at: Micros,
     has_lost_deliveries: bool,
     held: Held,
@@ -91,6 +94,7 @@ impl Intake {
             link_failures: 0,
             prefetch: 0,
             is_worn: None,
+            first_of_stream: None,
             heard_at: 0,
             has_lost_deliveries: false,
             held: Held::default(),
@@ -155,7 +159,13 @@ impl Intake {
             })
         } else if self.held.has_batch() {
             self.request = Some((now, owner, None));
-            Request::Store { owner, number: self.lease.last_batch + 1, deliveries: self.held.take_batch(&self.limits) }
+            let deliveries = self.held.take_batch(&self.limits);
+            Request::Store {
+                owner,
+                number: self.lease.last_batch + 1,
+                bookmark: self.bookmark_after(&deliveries),
+                deliveries,
+            }
         } else {
             return;
         };
@@ -203,13 +213,10 @@ impl Intake {
             (self.link, self.heard_at) = (Link::WindingDown { by: now + LONGEST_WIND_DOWN }, now);
         }
         match self.link {
-            Link::Closed { until } if wanted > 0 && now >= until && self.held.is_all_stored() && self.failures == 0 => {
-                if self.new_count.is_none() && !self.is_halted() {
-                    let (is_stream, has_lost_deliveries) =
-                        (self.lease.stream_offset.is_some(), self.has_lost_deliveries);
-                    self.link = Link::Connecting;
-                    self.actions.push_back(Action::Connect { is_stream, has_lost_deliveries });
-                }
+            Link::Closed { until } if wanted > 0 && now >= until && self.may_subscribe() => {
+                let (is_stream, has_lost_deliveries) = (self.lease.bookmark.is_some(), self.has_lost_deliveries);
+                self.link = Link::Connecting;
+                self.actions.push_back(Action::Connect { is_stream, has_lost_deliveries });
             }
             Link::Closed { .. } => {}
             _ if self.stop_by.is_some_and(|by| now >= by) => self.disconnect(now, false),
@@ -240,28 +247,35 @@ impl Intake {
         }
     }
 
+    fn may_subscribe(&self) -> bool {
+        self.held.is_all_stored() && self.failures == 0 && self.new_count.is_none() && !self.is_halted()
+    }
+
     fn consume(&mut self, now: Micros, prefetch: u16) {
         (self.link, self.prefetch, self.heard_at, self.has_lost_deliveries) = (Link::Consuming, prefetch, now, false);
-        self.actions.push_back(Action::Consume { prefetch, after: self.lease.stream_offset });
+        let from = self.lease.bookmark.filter(|_| self.is_worn.is_some()).map(|bookmark| bookmark.last.offset);
+        self.actions.push_back(Action::Consume { prefetch, from });
     }
 
     fn delivered(&mut self, now: Micros, delivery: Delivery) {
-        // A stream that was made anew is shorter than the offset, and has given only its latest message.
-        if self.is_worn.is_none()
-            && delivery.stream_offset.is_some()
-            && delivery.stream_offset <= self.lease.stream_offset
-        {
-            self.lease.stream_offset = None;
-            return self.disconnect(now, false);
-        }
-        if self.is_worn.is_none() {
-            self.new_count = None;
+        let is_first = self.is_worn.is_none();
+        if is_first {
+            (self.new_count, self.first_of_stream) = (None, Mark::of(&delivery));
         }
         if self.prefetch == 1 {
             self.is_worn = Some(delivery.earlier_deliveries >= WORN);
         }
         self.heard_at = now;
-        self.held.add(delivery);
+        let finding = self.lease.bookmark.map_or(Finding::New, |bookmark| bookmark.judge(&delivery, is_first));
+        self.actions.extend(matches!(finding, Finding::Gap | Finding::OtherStream).then_some(Action::Tell(finding)));
+        match finding {
+            Finding::New | Finding::Gap => self.held.add(delivery),
+            Finding::Stored => self.new_count = Some(0),
+            Finding::OtherStream => {
+                (self.lease.bookmark, self.new_count) = (None, Some(0));
+                self.disconnect(now, false);
+            }
+        }
     }
 
     fn renewed(&mut self, now: Micros, renewal: Option<Renewal>) {
@@ -280,8 +294,8 @@ impl Intake {
             return self.lose_lease(now);
         }
         // Whether a batch that failed was stored is for its next try to find out.
-        let Renewal { last_batch, stream_offset, .. } = if self.lease.is_ours { self.lease } else { renewal };
-        (self.lease, self.lease_until) = (Renewal { last_batch, stream_offset, ..renewal }, asked_at + LEASE);
+        let Renewal { last_batch, bookmark, .. } = if self.lease.is_ours { self.lease } else { renewal };
+        (self.lease, self.lease_until) = (Renewal { last_batch, bookmark, ..renewal }, asked_at + LEASE);
         self.new_count.take_if(|wanted| Some(*wanted) == count);
     }
 
@@ -296,11 +310,15 @@ impl Intake {
             Some(false) => self.lose_lease(now),
             Some(true) => {
                 self.held.stored(&batch);
-                self.lease.stream_offset = batch.last().and_then(|last| last.stream_offset);
+                self.lease.bookmark = self.bookmark_after(&batch);
                 (self.lease.last_batch, self.lease.fruitless) = (self.lease.last_batch + 1, 0);
                 (self.failures, self.link_failures) = (0, 0);
             }
         }
+    }
+
+    fn bookmark_after(&self, batch: &[Delivery]) -> Option<Bookmark> {
+        Some(Bookmark { first: self.first_of_stream?, last: Mark::of(batch.last()?)? })
     }
 
     fn fail(&mut self, now: Micros) {

@@ -1,5 +1,6 @@
 //! What the intake is told, and what it asks for.
 
+use super::bookmark::{Bookmark, Finding};
 use crate::message::{Message, Micros};
 
 #[derive(Clone, Default)]
@@ -33,6 +34,7 @@ pub enum Request {
     Store {
         owner: i64,
         number: i64,
+        bookmark: Option<Bookmark>,
         deliveries: Vec<Delivery>,
     },
 }
@@ -53,7 +55,7 @@ pub struct Renewal {
     pub is_ours: bool,
     pub is_paused: bool,
     pub last_batch: i64,
-    pub stream_offset: Option<i64>,
+    pub bookmark: Option<Bookmark>,
     pub fruitless: u32,
 }
 
@@ -84,9 +86,10 @@ pub enum Action {
     },
     Consume {
         prefetch: u16,
-        after: Option<i64>,
+        from: Option<i64>,
     },
     Cancel,
+    Tell(Finding),
     AckThrough(u64),
     /// Nothing more is heard of this connection.
     Disconnect {

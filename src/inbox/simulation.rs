@@ -62,7 +62,7 @@ impl World {
                 }
                 Event::Renewed((is_reached && is_heard).then_some(Renewal { is_ours, ..self.lease }))
             }
-            Request::Store { owner, number, deliveries } => {
+            Request::Store { owner, number, deliveries, .. } => {
                 let (is_reached, is_ours) = (is_reached && self.now >= self.refuses_rows_until, owner == self.owner.0);
                 if is_reached && is_ours && number > self.lease.last_batch {
                     (self.lease.last_batch, self.lease.fruitless) = (number, 0);
@@ -142,7 +142,7 @@ impl World {
                     self.hang_up(link.take());
                 }
                 (Action::Exit, _) => return true,
-                (_, None) => {}
+                (Action::Tell(_), _) | (_, None) => {}
             }
         }
         replica.dies_at.is_some_and(|at| self.now >= at)

@@ -13,7 +13,7 @@ use super::Clock;
 use crate::{
     amqp::{Consumer, Incoming, declare_topology, next_token},
     config::Settings,
-    inbox::{Action, Event, Intake, Limits, MAX_FRUITLESS, Request},
+    inbox::{Action, Event, Finding, Intake, Limits, MAX_FRUITLESS, Request},
     message::micros,
     outbox::BEFORE_ALL,
     postgres::Store,
@@ -80,8 +80,8 @@ impl QueueDriver {
                         connecting = self.connect(turn, is_stream, has_lost_deliveries).boxed_local();
                         turn += 1;
                     }
-                    (Action::Consume { prefetch, after }, Some(consumer)) => {
-                        let subscribed = consumer.consume(prefetch, after).await;
+                    (Action::Consume { prefetch, from }, Some(consumer)) => {
+                        let subscribed = consumer.consume(prefetch, from).await;
                         let was_refused = matches!(subscribed, Ok(Err(_)));
                         let outcome =
                             self.telemetry.inbox_report(&self.queue, InboxJob::Consuming, subscribed.flatten());
@@ -94,6 +94,15 @@ impl QueueDriver {
                         if let Some(consumer) = consumer.take().filter(|_| is_clean) {
                             consumer.close().await;
                         }
+                    }
+                    (Action::Tell(Finding::Gap), _) => {
+                        tracing::error!(
+                            queue = self.queue,
+                            "the stream's retention has removed messages that were not read"
+                        );
+                    }
+                    (Action::Tell(_), _) => {
+                        tracing::warn!(queue = self.queue, "the stream was made anew, and is read from its start")
                     }
                     (Action::Exit, _) => return,
                     (_, None) => {}
@@ -179,8 +188,8 @@ impl QueueDriver {
                 let renewal = store.renew_queue(queue, claim, self.telemetry.inbox_problem(queue).as_deref()).await;
                 Event::Renewed(self.telemetry.inbox_report(queue, InboxJob::Leasing, renewal))
             }
-            Request::Store { owner, number, deliveries } => {
-                let stored = store.store(queue, owner, number, &deliveries).await;
+            Request::Store { owner, number, bookmark, deliveries } => {
+                let stored = store.store(queue, owner, number, bookmark, &deliveries).await;
                 let stored = self.telemetry.inbox_report(queue, InboxJob::Storing, stored);
                 if let Some(rows) = stored.flatten() {
                     self.telemetry.metrics.inbox.stored(queue, rows, deliveries.len() as u64 - rows);

@@ -226,3 +226,40 @@ async fn a_missing_queue_is_named_and_delays_no_other() {
     world.queue("later", "classic", &[]).await;
     relay.metric_becomes("outbox_inbox_taking{queue=\"later\"}", 1.0).await;
 }
+
+#[tokio::test]
+async fn a_stream_that_is_made_anew_is_read_from_its_start() {
+    let mut world = World::new().await;
+    // A shorter one, a longer one, and one that begins as the last did.
+    for (bodies, rows) in [("abcde", 5), ("fg", 7), ("hijk", 11), ("hlmnop", 16)] {
+        world.channel.queue_delete("stream".into(), Default::default()).await.unwrap();
+        world.queue("stream", "stream", &[]).await;
+        for body in bodies.bytes() {
+            let properties = BasicProperties::default().with_message_id(body.to_string().into());
+            world
+                .channel
+                .basic_publish("".into(), "stream".into(), Default::default(), &[body], properties)
+                .await
+                .unwrap();
+        }
+        let mut relay = world.set("inbox.queues", "stream").spawn(&["run", "--inbox"]);
+        world.number_becomes(ROWS, rows).await;
+        assert_eq!(relay.log().contains("made anew"), rows > 5);
+        relay.stop().await.succeeded();
+    }
+}
+
+#[tokio::test]
+async fn a_key_stays_one_key_in_a_database_that_lacks_some_letters() {
+    let mut world = World::new().await;
+    world.sql(&format!("CREATE DATABASE {}_latin ENCODING LATIN1 LOCALE 'C' TEMPLATE template0", world.name)).await;
+    world.sql(r#"INSERT INTO outbox.messages (routing_key, ordering_key, payload) VALUES ('inbox', 'josé', '"é"'), ('inbox', 'josé', '"€"')"#).await;
+    world.relay_all().await.succeeded();
+    world.database_url += "_latin";
+    world.reconnect_database().await;
+    let url = world.database_url.clone();
+    world.set("DATABASE_URL", url).run("migrate").await.succeeded();
+    let _relay = intake(&mut world);
+    world.number_becomes(ROWS, 2).await;
+    assert_eq!(world.texts("SELECT payload FROM outbox.inbox_claim('inbox', 9)").await, ["\"é\""]);
+}

@@ -179,3 +179,16 @@ async fn workers_need_only_their_grants_and_work_side_by_side_through_pgbouncer(
         (0, 3000)
     );
 }
+
+#[tokio::test]
+async fn a_due_row_that_a_slow_worker_has_locked_hides_no_other() {
+    let world = with_rows("a").await;
+    claim(&world, "1").await;
+    world.sql("SELECT outbox.inbox_fail(1, 'busy')").await;
+    let mut slow = world.session("BEGIN; SELECT outbox.inbox_done(1)").await;
+    world.let_pass(0.01).await;
+    add(&world, "bcde").await;
+    assert_eq!([claim(&world, "1").await, claim(&world, "3").await], [vec![2], vec![3, 4, 5]]);
+    execute(&mut slow, "ROLLBACK").await.unwrap();
+    assert_eq!(claim(&world, "1").await, [1]);
+}

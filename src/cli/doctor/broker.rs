@@ -26,7 +26,9 @@ pub async fn check_broker(findings: &mut Findings, settings: &Settings, addresse
     }
     if let Some(connection) = connections.first_mut() {
         let checks = async {
-            check_exchanges(findings, settings, connection, &addressed.exchanges).await;
+            if !settings.acts_on_inbox {
+                check_exchanges(findings, settings, connection, &addressed.exchanges).await;
+            }
             streams::find_unlisted(findings, settings, connection, &addressed.destinations).await;
             check_topology(findings, settings, connection).await;
             connection.alarm().await

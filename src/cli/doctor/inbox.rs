@@ -20,7 +20,10 @@ pub async fn check(findings: &mut Findings, store: &mut Store) {
         let is_to_be_declared =
             report.is_none() && settings.broker.topology.queues.iter().any(|declared| declared.name == *queue);
         let counted = if is_to_be_declared { Ok(None) } else { consumers(&settings, queue).await };
-        let consumers = findings.passed("inbox", counted, "do that, or correct inbox.queues").flatten().unwrap_or(0);
+        let consumers = findings
+            .passed("inbox", counted, "mend the cause that is named, or correct inbox.queues")
+            .flatten()
+            .unwrap_or(0);
         if consumers > report.is_some_and(|report| report.is_taking).into() {
             let finding =
                 format!("{queue:?} has another consumer; unless it is a stream, the inbox gets only a part of it");
@@ -70,7 +73,12 @@ fn check_queue(findings: &mut Findings, report: &QueueReport) {
     }
     if retrying + dead > 0 {
         let cure = "see `outbox-relay failed list --inbox`, then retry or discard them";
-        findings.add(Level::Fault, "inbox", format!("{queue:?} has {retrying} retrying and {dead} dead rows"), cure);
+        findings.add(
+            if *dead > 0 { Level::Fault } else { Level::Warning },
+            "inbox",
+            format!("{queue:?} has {retrying} retrying and {dead} dead rows"),
+            cure,
+        );
     }
     if let Some(age) = report.oldest_age_seconds.filter(|&age| age > LATE_SECONDS) {
         let finding = format!("a row of {queue:?} has waited for {}", output::age(age));

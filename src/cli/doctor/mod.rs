@@ -128,7 +128,14 @@ async fn check_database(
     }
     let cure = "run `outbox-relay migrate`, or correct the setting that is named";
     let mut store = findings.passed("schema", Store::open(settings.clone()).await, cure)?;
-    findings.ok("schema", format!("up to date; relaying {}", store.shape().full_name));
+    findings.ok(
+        "schema",
+        format!(
+            "up to date; {} {}",
+            if settings.acts_on_inbox { "filling" } else { "relaying" },
+            store.shape().full_name
+        ),
+    );
 
     inbox::check(findings, &mut store).await;
     if settings.acts_on_inbox {

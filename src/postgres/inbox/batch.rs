@@ -13,9 +13,11 @@ const MAX_DEPTH: usize = 500;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
     Usual,
-    /// For a database that is not UTF-8 and has refused the usual one. Other letters are escaped, and a body that has any is bytes.
+    /// For a database that is not UTF-8. Other letters are escaped, and a body that has any is bytes.
     Ascii,
 }
+
+type Text = fn(&Delivery) -> Option<&String>;
 
 struct Entry<'a> {
     delivery: &'a Delivery,
@@ -24,14 +26,15 @@ struct Entry<'a> {
     json: Option<&'a str>,
 }
 
-/// From `$5` on.
-pub fn columns(deliveries: &[Delivery], form: Form) -> Vec<Literal> {
+/// From `$5` on. Ids and keys are compared across batches, so their form is the same for all.
+pub fn columns(deliveries: &[Delivery], form: Form, of_names: Form) -> Vec<Literal> {
     let entries = without_copies(deliveries, form);
     let number =
         |of: fn(&Entry<'_>) -> Option<i64>| Literal::texts(entries.iter().map(|entry| Some(of(entry)?.to_string())));
-    let text = |of: for<'a> fn(&'a Delivery) -> Option<&'a String>| {
+    let text_in = |form, of: Text| {
         Literal::texts(entries.iter().map(|entry| of(entry.delivery).map(|text| in_form(text, form, "\\u"))))
     };
+    let text = |of: Text| text_in(form, of);
     let bytes = |entry: &Entry<'_>| {
         entry.json.is_none().then(|| format!("\\x{}", const_hex::encode(&entry.delivery.message.body)))
     };
@@ -47,10 +50,10 @@ pub fn columns(deliveries: &[Delivery], form: Form) -> Vec<Literal> {
         Literal::texts(entries.iter().map(bytes)),
         Literal::texts(entries.iter().map(|entry| entry.json)),
         Literal::texts(headers),
-        text(|delivery| Some(&delivery.message.message_id).filter(|id| !id.is_empty())),
+        text_in(of_names, |delivery| Some(&delivery.message.message_id).filter(|id| !id.is_empty())),
         text(|delivery| Some(&delivery.message.exchange)),
         text(|delivery| Some(&delivery.message.routing_key)),
-        text(|delivery| delivery.message.ordering_key.as_ref()),
+        text_in(of_names, |delivery| delivery.message.ordering_key.as_ref()),
         text(|delivery| delivery.message.content_type.as_ref()),
         text(|delivery| delivery.message.content_encoding.as_ref()),
         text(|delivery| delivery.message.message_type.as_ref()),

@@ -15,7 +15,7 @@ use super::{
     mapping::{Care, Sql},
 };
 use crate::{
-    inbox::{Claim, Delivery, Renewal},
+    inbox::{Bookmark, Claim, Delivery, Mark, Renewal},
     message::micros,
 };
 
@@ -66,8 +66,10 @@ impl Store {
         ];
         let rows = self.run("renew_queue", |sql| sql.render(include_str!("renew.sql"), &[]), &arguments).await?;
         let Some(mut fields) = rows.first().map(Fields::of) else { return Ok(Renewal::default()) };
-        let (is_paused, last_batch, stream_offset) = (fields.take()?, fields.take()?, fields.take()?);
-        Ok(Renewal { is_ours: true, is_paused, last_batch, stream_offset, fruitless: fields.take::<i32>()? as u32 })
+        let (is_paused, last_batch, marks): (_, _, Vec<i64>) = (fields.take()?, fields.take()?, fields.take()?);
+        let mark = |at: usize| Some(Mark { offset: *marks.get(at)?, digest: *marks.get(at + 1)? });
+        let bookmark = mark(0).zip(mark(2)).map(|(last, first)| Bookmark { first, last });
+        Ok(Renewal { is_ours: true, is_paused, last_batch, bookmark, fruitless: fields.take::<i32>()? as u32 })
     }
 
     /// Returns how many rows are new, or `None` if the queue has another owner.
@@ -76,18 +78,22 @@ impl Store {
         queue: &str,
         owner: i64,
         number: i64,
+        bookmark: Option<Bookmark>,
         deliveries: &[Delivery],
     ) -> Result<Option<u64>> {
         let (usual, bytes) = (
             self.settings.database.timeout,
             deliveries.iter().map(|delivery| delivery.message.body.len()).sum::<usize>(),
         );
+        let of_names = if self.shape.is_unicode { Form::Usual } else { Form::Ascii };
         let statement = self.statement("store", Care::Fast, |sql| sql.render(include_str!("store.sql"), &[]));
         let arguments = |form| -> Vec<Literal> {
-            let offset = deliveries.last().and_then(|last| last.stream_offset);
-            [queue.into(), owner.into(), number.into(), offset.into()]
+            let marks = bookmark
+                .iter()
+                .flat_map(|Bookmark { first, last }| [last.offset, last.digest, first.offset, first.digest]);
+            [queue.into(), owner.into(), number.into(), Literal::array(marks)]
                 .into_iter()
-                .chain(batch::columns(deliveries, form))
+                .chain(batch::columns(deliveries, form, of_names))
                 .collect()
         };
         self.session.set_deadline(usual + Duration::from_secs((bytes / SLOWEST_BYTES_A_SECOND) as u64));

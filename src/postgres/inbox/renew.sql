@@ -9,6 +9,6 @@ ON CONFLICT (queue) DO UPDATE SET
         excluded.max_attempts, excluded.initial_backoff, excluded.max_backoff),
     is_taking = $5::bool, fruitless = coalesce($7::int, old.fruitless)
 WHERE old.owner = excluded.owner OR old.expires_at <= clock_timestamp()
-RETURNING is_paused, last_batch, stream_offset, fruitless,
+RETURNING is_paused, last_batch, bookmark, fruitless,
           CASE WHEN $7::int IS NULL THEN set_config('synchronous_commit', 'off', true)
                WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'local', true) END

@@ -1,7 +1,8 @@
 -- Stores the batch $3 of the queue $1, if $2 is its owner and has not stored it before. A row with a known id
--- and a known body is a copy. $7 has the digests, and $8 says which rows conflict within the batch.
+-- and a known body is a copy. A discarded row outlives inbox.keep, so nothing conflicts with it.
+-- $7 has the digests, and $8 says which rows conflict within the batch.
 WITH advanced AS (
-    UPDATE {schema}.inbox_queues SET last_batch = $3::int8, stream_offset = $4::int8, fruitless = 0
+    UPDATE {schema}.inbox_queues SET last_batch = $3::int8, bookmark = $4::int8[], fruitless = 0
     WHERE queue = $1::text AND owner = $2::int8 AND last_batch < $3::int8
     RETURNING 1
 ), inserted AS (
@@ -21,7 +22,7 @@ WITH advanced AS (
         ordering_key, content_type, content_encoding, message_type, correlation_id, reply_to, app_id, user_id
     )
     CROSS JOIN LATERAL (
-        SELECT bool_or(known.digest = given.digest) AS is_copy, count(*) > 0 OR conflicts IS NOT NULL AS is_conflict
+        SELECT bool_or(known.digest = given.digest) AS is_copy, bool_or(known.discarded_at IS NULL) IS TRUE OR conflicts IS NOT NULL AS is_conflict
         FROM {schema}.inbox known
         WHERE hashtextextended(known.message_id, 0) = hashtextextended(given.message_id, 0) AND known.message_id IS NOT NULL
           AND (known.message_id = given.message_id AND known.queue = $1::text) IS TRUE

@@ -66,6 +66,8 @@ pub struct Shape {
     /// Those that are enabled, have their WHEN and, on a partitioned table, reach its partitions.
     pub triggers: Vec<String>,
     pub is_partitioned: bool,
+    /// The database can store any letter.
+    pub is_unicode: bool,
     pub may_read_sequence: bool,
     /// SQL for the last position that was given out.
     pub drawn: String,
@@ -123,6 +125,7 @@ impl Shape {
             valid_indexes: fields.take()?,
             triggers: fields.take()?,
             is_partitioned: fields.take()?,
+            is_unicode: fields.take()?,
             columns,
             kinds: BTreeMap::new(),
         };
