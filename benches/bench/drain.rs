@@ -253,11 +253,15 @@ pub async fn fill(world: &World, work: Work) {
     world.sql("CHECKPOINT").await;
 }
 
-/// Leaves out the first and the last tenth of the rows.
 pub async fn watch(world: &World, relay: &Process, rows: usize) -> Figures {
+    watch_counter(world, relay, "outbox_published_total", rows).await
+}
+
+/// Leaves out the first and the last tenth of the rows.
+pub async fn watch_counter(world: &World, relay: &Process, counter: &str, rows: usize) -> Figures {
     let started = Instant::now();
     let sample_at = async |wanted: f64, pause| loop {
-        let published = relay.metric("outbox_published_total").await;
+        let published = relay.metric(counter).await;
         if published >= wanted {
             break [
                 started.elapsed().as_secs_f64(),

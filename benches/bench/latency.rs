@@ -8,7 +8,7 @@ use lapin::options::BasicConsumeOptions;
 use crate::{
     drain::{Hindrance, Hold, list_streams},
     fresh_world,
-    support::{World, eventually},
+    support::{Process, World, eventually},
 };
 
 const INSERT: &str = "INSERT INTO outbox.messages (exchange, routing_key, ordering_key, payload)
@@ -56,27 +56,33 @@ async fn measure(
     let is_replay = hindrance == Some(Hindrance::Replay);
     let _replay = is_replay.then(|| world.spawn(&["replay", "--to-id", "1000000"]));
     let (started, count) = (Instant::now(), (rate * if is_replay { 30 } else { 10 }).max(100));
-    let delay_of = |delivery: lapin::Result<lapin::message::Delivery>| {
-        let inserted_at: f64 =
-            String::from_utf8(delivery.unwrap().data).unwrap().strip_prefix('"')?.split(' ').next()?.parse().ok()?;
-        Some((SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_micros() as f64 - inserted_at) / 1e3)
-    };
+    let delay_of =
+        |delivery: lapin::Result<lapin::message::Delivery>| delay_of(str::from_utf8(&delivery.unwrap().data).unwrap());
     let delays = tokio::spawn(
         consumer.filter_map(move |delivery| std::future::ready(delay_of(delivery))).take(count).collect::<Vec<_>>(),
     );
     produce(&world, [exchange, routing_key], rate, count).await;
-    let mut delays = delays.await.unwrap().split_off(if is_replay { 0 } else { count / 10 });
-    delays.sort_by(f64::total_cmp);
-    let [median, tail] = [50, 99].map(|percent| delays[delays.len() * percent / 100]);
-    println!("  {name:26}p50 {median:.1} ms  p99 {tail:.1} ms  {:.0} MB", relay.peak_megabytes());
+    print(name, delays.await.unwrap().split_off(if is_replay { 0 } else { count / 10 }), &relay);
     if is_replay {
         let rate = relay.metric("outbox_replayed_total").await / started.elapsed().as_secs_f64();
         println!("  {:26}{rate:.0} rows/s", "the replay itself");
     }
 }
 
+/// In milliseconds, if `produce` made this body.
+pub fn delay_of(body: &str) -> Option<f64> {
+    let inserted_at: f64 = body.strip_prefix('"')?.split(' ').next()?.parse().ok()?;
+    Some((SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_micros() as f64 - inserted_at) / 1e3)
+}
+
+pub fn print(name: &str, mut delays: Vec<f64>, relay: &Process) {
+    delays.sort_by(f64::total_cmp);
+    let [median, tail] = [50, 99].map(|percent| delays[delays.len() * percent / 100]);
+    println!("  {name:26}p50 {median:.1} ms  p99 {tail:.1} ms  {:.0} MB", relay.peak_megabytes());
+}
+
 /// Above 1,000 rows a second each transaction has several rows.
-async fn produce(world: &World, [exchange, routing_key]: [&str; 2], rate: usize, count: usize) {
+pub async fn produce(world: &World, [exchange, routing_key]: [&str; 2], rate: usize, count: usize) {
     let mut producer = world.session("SELECT").await;
     let rows_each = rate.div_ceil(1000);
     let (mut random, mut due) = (fastrand::Rng::with_seed(1), Instant::now());

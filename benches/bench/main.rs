@@ -2,6 +2,7 @@
 
 mod commands;
 mod drain;
+mod inbox;
 mod latency;
 mod overhead;
 mod producers;
@@ -13,10 +14,13 @@ mod yardsticks;
 use drain::{Hindrance, TO_STREAM, Work, against_ceiling, against_plain};
 use support::{World, variable};
 
-const WORKLOADS: [(&str, &str); 19] = [
+const WORKLOADS: [(&str, &str); 22] = [
     ("drain", "250,000 rows beside the ceiling and the textbook loop (the default)"),
     ("stream", "a million rows into a listed stream, beside its ceiling; one key; the latency"),
     ("stream-shapes", "the same with large bodies, headers, a super stream, an adopted table, and a queue beside it"),
+    ("inbox", "the intake beside the broker's delivery ceiling; from the INSERT to a worker's claim"),
+    ("workers", "four workers that claim in batches"),
+    ("claims", "a claim behind a million rows, and under an old snapshot"),
     ("keys", "no keys, distinct keys, skewed keys; a classic queue and a stream"),
     ("bodies", "4 KiB, 64 KiB and 1 MiB bodies; ten headers"),
     ("hot", "one key with a backlog, strict and pipelined, and the latency of the other keys"),
@@ -77,6 +81,14 @@ async fn run(name: &str) {
                 against_ceiling(name, work).await;
             }
         }
+        "inbox" => {
+            inbox::intake("a classic queue", Work { queue: "classic", ..plain }).await;
+            inbox::intake("a quorum queue", short).await;
+            inbox::intake("64 KiB", Work { bytes: 64 << 10, rows: 5_000, ..plain }).await;
+            inbox::end_to_end(500).await;
+        }
+        "workers" => inbox::workers().await,
+        "claims" => inbox::claims().await,
         "keys" => {
             against_ceiling("no keys", Work { key: "NULL", ..short }).await;
             against_ceiling("every key different", Work { key: "n", ..short }).await;

@@ -18,9 +18,8 @@ use crate::{
     },
 };
 
-/// Messages a second from a publisher with no database and no library, which writes the same
-/// ready-made frames again and again. It keeps to the relay's default caps.
-pub fn ceiling(amqp_url: &str, work: Work) -> f64 {
+/// A socket with an open channel, after one more request.
+fn open(amqp_url: &str, last: Vec<u8>) -> (TcpStream, BufReader<TcpStream>) {
     let mut socket = TcpStream::connect(("127.0.0.1", port_of(amqp_url))).unwrap();
     socket.set_nodelay(true).unwrap();
     let mut replies = BufReader::new(socket.try_clone().unwrap());
@@ -29,13 +28,33 @@ pub fn ceiling(amqp_url: &str, work: Work) -> f64 {
         method(0, (10, 11), &[&long(b""), &short("PLAIN"), &long(b"\0guest\0guest"), &short("en_US")]),
         [method(0, (10, 31), &[&wire::tuning(0)]), method(0, (10, 40), &[&short("/"), &[0, 0]])].concat(),
         method(1, (20, 10), &[&[0]]),
-        method(1, (85, 10), &[&[0]]),
+        last,
     ];
     for request in handshake {
         socket.write_all(&request).unwrap();
         Frame::read(&mut replies).unwrap();
     }
+    (socket, replies)
+}
 
+/// Messages a second to a consumer that stores nothing, with the intake's prefetch.
+pub fn delivery_ceiling(amqp_url: &str, rows: usize) -> f64 {
+    let (mut socket, mut frames) = open(amqp_url, method(1, (60, 10), &[&[0; 4], &2000_u16.to_be_bytes(), &[0]]));
+    socket.write_all(&method(1, (60, 20), &[&[0, 0], &short("inbox"), &short(""), &[0], &long(b"")])).unwrap();
+    let started = Instant::now();
+    for tag in 1..=rows as u64 {
+        while Frame::read(&mut frames).unwrap().kind != wire::HEADER {}
+        if tag % 500 == 0 {
+            socket.write_all(&method(1, (60, 80), &[&tag.to_be_bytes(), &[1]])).unwrap();
+        }
+    }
+    rows as f64 / started.elapsed().as_secs_f64()
+}
+
+/// Messages a second from a publisher with no database and no library, which writes the same
+/// ready-made frames again and again. It keeps to the relay's default caps.
+pub fn ceiling(amqp_url: &str, work: Work) -> f64 {
+    let (mut socket, mut replies) = open(amqp_url, method(1, (85, 10), &[&[0]]));
     let window = work.window.min((16 << 20) / work.bytes);
     let one = message(work);
     let burst = one.repeat(window);
@@ -56,10 +75,8 @@ pub fn ceiling(amqp_url: &str, work: Work) -> f64 {
 /// Persistent and mandatory, with the properties that the relay sends and the workload's headers.
 fn message(work: Work) -> Vec<u8> {
     let header = |n| [short(&format!("header-{n}")), b"S".to_vec(), long(format!("value-{n}").as_bytes())].concat();
-    let (flags, headers) = match work.headers {
-        0 => (0x90c8_u16, Vec::new()),
-        count => (0xb0c8, long(&(0..count).flat_map(header).collect::<Vec<_>>())),
-    };
+    let key = [short("x-ordering-key"), b"S".to_vec(), long(b"999")].concat();
+    let (flags, headers) = (0xb0c8_u16, long(&(0..work.headers).flat_map(header).chain(key).collect::<Vec<_>>()));
     let properties: [&[u8]; 9] = [
         &[0, 60, 0, 0],
         &(work.bytes as u64).to_be_bytes(),

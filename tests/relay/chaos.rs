@@ -5,7 +5,7 @@ use crate::support::chaos::{Plan, TableStyle, run};
 #[tokio::test(flavor = "multi_thread")]
 async fn the_promises_hold_through_a_round_of_faults_on_each_kind_of_table() {
     for (seed, table) in [(1, TableStyle::BuiltIn), (2, TableStyle::AdoptedUpdate), (3, TableStyle::AdoptedDelete)] {
-        let [queue, stream] = run(Plan { seed, messages: 20_000, faults: 13, table }).await;
-        assert!(queue.committed + stream.committed >= 20_000 && stream.committed > 5000);
+        let [_, stream, effects] = run(Plan { seed, messages: 20_000, faults: 13, table }).await;
+        assert!(effects.committed >= 20_000 && stream.committed > 5000);
     }
 }

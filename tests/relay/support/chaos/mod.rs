@@ -1,7 +1,9 @@
 //! Three relays, a three-node cluster and busy writers, under a seeded schedule of faults. The rows of
-//! odd keys go to a stream, and the others to a queue.
+//! odd keys go to a stream, and the others to two queues. The inbox takes the stream and one queue, and
+//! workers take the inbox.
 
 mod check;
+mod workers;
 
 use std::{
     collections::HashSet,
@@ -105,13 +107,17 @@ struct Chaos {
     in_doubt: HashSet<String>,
 }
 
-/// Returns the verdicts on the queue and on the stream. Panics if a promise was broken.
-pub async fn run(plan: Plan) -> [Verdict; 2] {
+/// Returns the verdicts on the queue, on the stream and on the workers' effects. Panics if a promise was broken.
+pub async fn run(plan: Plan) -> [Verdict; 3] {
     let mut chaos = Chaos::start(plan).await;
     let progress = Arc::new(Progress::default());
     let writers: Vec<_> = (0..WRITERS)
         .map(|number| tokio::spawn(write(chaos.world.database_url.clone(), plan, number, progress.clone())))
         .collect();
+
+    let workers = [("work", 0), ("work", 1), ("stream", 2), ("stream", 3)].map(|(queue, number)| {
+        tokio::spawn(workers::work(chaos.world.database_url.clone(), queue, plan.seed * 4 + number))
+    });
 
     let (mut fault_starts, mut schedule) = (Vec::new(), Vec::new());
     for number in 1..=plan.faults {
@@ -139,15 +145,18 @@ pub async fn run(plan: Plan) -> [Verdict; 2] {
         TableStyle::BuiltIn => UNPUBLISHED,
         _ => "SELECT count(*) FROM events WHERE sent_at IS NULL",
     };
-    let mut left = chaos.world.number(unpublished).await;
-    while left > 0 {
-        let before = left;
-        eventually("the backlog shrinks", async || {
-            left = chaos.world.number(unpublished).await;
-            left < before
-        })
-        .await;
+    for backlog in [unpublished, "SELECT (SELECT count(*) FROM written) - count(*) FROM effects"] {
+        let mut left = chaos.world.number(backlog).await;
+        while left > 0 {
+            let before = left;
+            eventually(&format!("`{backlog}` falls below {before}"), async || {
+                left = chaos.world.number(backlog).await;
+                left < before
+            })
+            .await;
+        }
     }
+    workers.iter().for_each(tokio::task::JoinHandle::abort);
     for relay in &mut chaos.relays {
         assert!(relay.process.is_running(), "a relay ended by itself: {}", relay.process.log());
     }
@@ -173,7 +182,10 @@ pub async fn run(plan: Plan) -> [Verdict; 2] {
     let mut seen = HashSet::new();
     let repeated = streamed.iter().find(|id| !seen.insert(*id) && !chaos.in_doubt.contains(*id));
     assert!(is_whole(&stream) && repeated.is_none(), "{plan:?}: {repeated:?} is repeated; {stream:#?}");
-    [queue, stream]
+    let effects = chaos.world.texts("SELECT message_id FROM effects ORDER BY number").await;
+    let effects = check::check(&chaos.committed("true").await, &effects, &[]);
+    assert!(is_whole(&effects) && effects.duplicates == 0, "{plan:?}: {effects:#?}");
+    [queue, stream, effects]
 }
 
 impl Chaos {
@@ -181,13 +193,22 @@ impl Chaos {
         let (postgres, nodes) = tokio::join!(Server::started("postgres", ""), cluster());
         let address = Proxy::to(&postgres.url());
         let mut world = World::on(&address.url, Some(&nodes[0].url())).await.furnished().await;
-        world.bind("inbox", "events", "fragile").await;
+        world.queue("work", "quorum", &[]).await;
+        world.bind("work", "events", "ok.#").await;
+        // One binding leads to both queues, so that a row is never routed to only one.
+        world.exchange("both", false, &[]).await;
+        for queue in ["inbox", "work"] {
+            world.bind(queue, "both", "#").await;
+        }
+        set_fragile_binding(&world, true).await;
+        world.set("inbox.queues", "work,stream");
         world.queue("stream", "stream", &[]).await;
         world
             .sql(&format!(
                 "CREATE TABLE aggregates AS SELECT key, 0::int8 AS last FROM generate_series(1, {KEYS}) key;
                  ALTER TABLE aggregates ADD PRIMARY KEY (key);
                  CREATE TABLE written (message_id text, key int, number int8);
+                 CREATE TABLE effects (number bigserial, message_id text);
                  CREATE TABLE events (id text, topic text, aggregate text, body jsonb, sent_at timestamptz)"
             ))
             .await;
@@ -223,10 +244,12 @@ impl Chaos {
         self.world
             .drain_each(queue, |delivery| received.push(delivery.properties.message_id().clone().unwrap().to_string()))
             .await;
-        let committed =
-            self.world.sql(&format!("SELECT message_id, key, number FROM written WHERE key % 2 = {parity}")).await;
-        let committed = committed.iter().map(|row| (row.get(0), (row.get(1), row.get(2)))).collect();
-        (check::check(&committed, &received, fault_starts), received)
+        (check::check(&self.committed(&format!("key % 2 = {parity}")).await, &received, fault_starts), received)
+    }
+
+    async fn committed(&self, condition: &str) -> check::Committed {
+        let rows = self.world.sql(&format!("SELECT message_id, key, number FROM written WHERE {condition}")).await;
+        rows.iter().map(|row| (row.get(0), (row.get(1), row.get(2)))).collect()
     }
 
     async fn depth(&mut self) -> usize {
@@ -288,9 +311,9 @@ impl Chaos {
                 links.iter().copied().for_each(Proxy::come_up);
             }
             Fault::RemoveBinding => {
-                self.world.unbind("inbox", "events", "fragile").await;
+                set_fragile_binding(&self.world, false).await;
                 sleep(brief).await;
-                self.world.bind("inbox", "events", "fragile").await;
+                set_fragile_binding(&self.world, true).await;
             }
             Fault::CrashPostgres => {
                 self.postgres.crash();
@@ -313,6 +336,14 @@ impl Chaos {
                 node.signal(Signal::SIGCONT);
             }
         }
+    }
+}
+
+async fn set_fragile_binding(world: &World, exists: bool) {
+    let (channel, [to, from, key]) = (&world.channel, ["both", "events", "fragile"].map(Into::into));
+    match exists {
+        true => channel.exchange_bind(to, from, key, Default::default(), Default::default()).await.unwrap(),
+        false => channel.exchange_unbind(to, from, key, Default::default(), Default::default()).await.unwrap(),
     }
 }
 
