@@ -39,11 +39,18 @@ CREATE TABLE {schema}.inbox (
     autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 50000, vacuum_index_cleanup = on, vacuum_truncate = false
 );
 
+-- The default method is two thirds of the cost of storing a large body.
+DO $$
+BEGIN
+    ALTER TABLE {schema}.inbox ALTER payload SET COMPRESSION lz4, ALTER payload_bytes SET COMPRESSION lz4;
+EXCEPTION WHEN feature_not_supported THEN
+END $$;
+
 CREATE INDEX inbox_by_message_id ON {schema}.inbox (hashtextextended(message_id, 0)) WHERE message_id IS NOT NULL;
 -- Processed rows stay in it, so a row's predecessor is always the entry beside it.
 CREATE INDEX inbox_lanes ON {schema}.inbox (lane, id) WHERE lane IS NOT NULL;
 CREATE INDEX inbox_unprocessed ON {schema}.inbox (queue, id) WHERE processed_at IS NULL;
-CREATE INDEX inbox_timers ON {schema}.inbox (queue, (claimed_with IS NOT NULL), available_at) WHERE available_at IS NOT NULL;
+CREATE INDEX inbox_timers ON {schema}.inbox (queue, num_nonnulls(claimed_with), available_at) WHERE available_at IS NOT NULL;
 CREATE INDEX inbox_failed ON {schema}.inbox (id) WHERE reason IS NOT NULL AND processed_at IS NULL;
 
 -- Who takes each queue, and how far it has got. The relay also leaves its retry settings here, for the workers.
@@ -139,13 +146,12 @@ BEGIN
            least(pg_snapshot_xmax(seen), (SELECT added_in FROM {schema}.inbox_turns
                 WHERE queue = wanted AND is_successor AND added_in >= old.successors ORDER BY added_in LIMIT 1)),
            ARRAY(SELECT pg_snapshot_xip(seen) UNION SELECT pg_current_xact_id() UNION
-                 SELECT straggler FROM unnest(old.stragglers) straggler WHERE EXISTS (
-                     SELECT FROM {schema}.inbox_turns
-                     WHERE queue = wanted AND is_successor = ANY(ARRAY[false, true]) AND added_in = straggler OFFSET 0)),
+                 SELECT straggler FROM unnest(old.stragglers) straggler, unnest(ARRAY[false, true]) is_it WHERE EXISTS (
+                     SELECT FROM {schema}.inbox_turns WHERE queue = wanted AND is_successor = is_it AND added_in = straggler OFFSET 0)),
            least(clock_timestamp() - interval '200 ms', (
-                SELECT min(first) FROM unnest(ARRAY[false, true]) is_claimed, LATERAL (
+                SELECT min(first) FROM unnest(ARRAY[0, 1]) claims, LATERAL (
                     SELECT available_at AS first FROM {schema}.inbox
-                    WHERE queue = wanted AND (claimed_with IS NOT NULL) = is_claimed AND available_at BETWEEN old.timers AND now()
+                    WHERE queue = wanted AND num_nonnulls(claimed_with) = claims AND available_at BETWEEN old.timers AND now()
                     ORDER BY available_at LIMIT 1) timer))
     FROM pg_current_snapshot() seen
     RETURNING * INTO new;
@@ -180,7 +186,7 @@ BEGIN
     -- A row whose claim ran out may have killed its worker. It goes alone, and only then can it die of that.
     LOOP
         SELECT id, attempts, claimed_with INTO lost FROM {schema}.inbox
-        WHERE queue = wanted AND (claimed_with IS NOT NULL) = true AND available_at BETWEEN floor.timers AND moment
+        WHERE queue = wanted AND num_nonnulls(claimed_with) = 1 AND available_at BETWEEN floor.timers AND moment
         ORDER BY available_at LIMIT 1 FOR UPDATE SKIP LOCKED;
         EXIT WHEN NOT FOUND;
         UPDATE {schema}.inbox
@@ -203,15 +209,16 @@ BEGIN
                 ORDER BY added_in, from_id LIMIT page FOR UPDATE SKIP LOCKED
             ) turn
             UNION ALL
-            SELECT * FROM (
+            -- Before PostgreSQL 17, a list for a later column of an index may be used as a mere filter.
+            SELECT late.* FROM unnest(floor.stragglers) straggler, unnest(ARRAY[false, true]) is_it, LATERAL (
                 SELECT ctid, lane, from_id FROM {schema}.inbox_turns
-                WHERE queue = wanted AND is_successor = ANY(ARRAY[false, true]) AND added_in = ANY(floor.stragglers)
+                WHERE queue = wanted AND is_successor = is_it AND added_in = straggler
                 LIMIT page FOR UPDATE SKIP LOCKED
             ) late
             UNION ALL
             SELECT * FROM (
                 SELECT NULL::tid, NULL::bigint, id FROM {schema}.inbox
-                WHERE queue = wanted AND (claimed_with IS NOT NULL) = false AND available_at BETWEEN floor.timers AND moment
+                WHERE queue = wanted AND num_nonnulls(claimed_with) = 0 AND available_at BETWEEN floor.timers AND moment
                 ORDER BY available_at LIMIT page
             ) due
         ), judged AS MATERIALIZED (

@@ -56,7 +56,7 @@ async fn world_with_effects() -> World {
 
 pub async fn workers() {
     const ROWS: usize = 100_000;
-    for batch in [100, 10] {
+    for batch in [100, 20] {
         let world = world_with_effects().await;
         add(&world, ROWS, "n % 1000", "false, NULL, NULL").await;
         let work = async |_| {
@@ -83,9 +83,9 @@ pub async fn claims() {
         let _snapshot =
             world.session(if is_old { "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1" } else { "SELECT" }).await;
         let mut session = world.session("SELECT").await;
-        // In the intake's batches, with a worker that keeps up.
-        for _ in 0..if is_old { 100 } else { 500 } {
-            add(&world, 2000, key, state).await;
+        // With a worker that keeps up.
+        for _ in 0..if is_old { 4 } else { 20 } {
+            add(&world, 50_000, key, state).await;
             while let ids @ [_, ..] = &claim(&mut session, 1000).await[..] {
                 finish(&mut session, ids).await;
             }

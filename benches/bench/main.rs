@@ -86,6 +86,7 @@ async fn run(name: &str) {
             inbox::intake("a quorum queue", short).await;
             inbox::intake("64 KiB", Work { bytes: 64 << 10, rows: 5_000, ..plain }).await;
             inbox::end_to_end(500).await;
+            latency::report("to a consumer, 500 rows/s", 500, None).await;
         }
         "workers" => inbox::workers().await,
         "claims" => inbox::claims().await,

@@ -263,3 +263,23 @@ async fn a_key_stays_one_key_in_a_database_that_lacks_some_letters() {
     world.number_becomes(ROWS, 2).await;
     assert_eq!(world.texts("SELECT payload FROM outbox.inbox_claim('inbox', 9)").await, ["\"é\""]);
 }
+
+#[tokio::test]
+async fn a_listener_hears_of_a_retry_that_comes_due_and_of_a_row_revived_by_hand() {
+    let mut world = World::new().await;
+    let relay = intake(world.set("retry.initial_backoff", "2s").set("relay.sweep_interval", "1s"));
+    fill(&world, 1, 1).await;
+    world.number_becomes(ROWS, 1).await;
+    for change in ["SELECT", "UPDATE outbox.inbox SET available_at = NULL, claimed_with = NULL"] {
+        world.sql("SELECT outbox.inbox_fail(id, 'busy') FROM outbox.inbox_claim('inbox') WHERE attempts = 1").await;
+        let mut listener = sqlx::postgres::PgListener::connect(&world.database_url).await.unwrap();
+        listener.listen("outbox_inbox").await.unwrap();
+        world.sql(change).await;
+        eventually("a wake-up leads to the row", async || {
+            let is_woken = tokio::time::timeout(Duration::from_secs(1), listener.recv()).await.is_ok();
+            is_woken && world.sql("SELECT FROM outbox.inbox_claim('inbox')").await.len() == 1
+        })
+        .await;
+    }
+    assert!(!relay.log().contains("failing"), "{}", relay.log());
+}

@@ -1,10 +1,11 @@
 -- The net for rows of the queue $1 that were changed by hand, or claimed in a transaction that outlasted the claim.
 WITH overdue AS (
     UPDATE {schema}.inbox SET available_at = clock_timestamp() + interval '1 second' WHERE id = ANY(ARRAY(
-        SELECT id FROM {schema}.inbox
-        WHERE queue = $1::text AND (claimed_with IS NOT NULL) = ANY(ARRAY[false, true])
-          AND available_at < (SELECT timers FROM {schema}.inbox_floor($1::text))
-        LIMIT 10000 FOR UPDATE SKIP LOCKED))
+        SELECT id FROM unnest(ARRAY[0, 1]) claims, LATERAL (
+            SELECT id FROM {schema}.inbox
+            WHERE queue = $1::text AND num_nonnulls(claimed_with) = claims
+              AND available_at < (SELECT timers FROM {schema}.inbox_floor($1::text))
+            LIMIT 10000 FOR UPDATE SKIP LOCKED) overdue))
 )
 -- While there are turns, these rows may well have theirs.
 INSERT INTO {schema}.inbox_turns (queue, from_id)
