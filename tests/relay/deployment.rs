@@ -24,7 +24,7 @@ async fn the_alerts_pass_their_unit_tests_and_each_has_a_runbook_entry() {
 
 /// The words that look like metrics, in the rules, the dashboard and the docs.
 fn named_metrics() -> BTreeSet<String> {
-    const NOT_METRICS: [&str; 9] = [
+    const NOT_METRICS: [&str; 10] = [
         "outbox_",
         "outbox_relay",
         "outbox_inbox",
@@ -34,6 +34,7 @@ fn named_metrics() -> BTreeSet<String> {
         "outbox_wake_relay",
         "outbox_note_change",
         "rabbitmq_prometheus",
+        "rabbitmq_stream",
     ];
     let docs = std::fs::read_dir(Path::new(ROOT).join("docs")).unwrap().map(|entry| entry.unwrap().path());
     let docs = docs.chain([Path::new(ROOT).join("README.md")]).filter(|path| path.extension().unwrap() == "md");

@@ -301,13 +301,17 @@ async fn a_relay_that_freezes_in_mid_page_on_a_unix_socket_does_not_keep_the_tab
     let mut world = World::on(&postgres.url(), None).await.furnished().await;
     let url = format!("{}?host={directory}", world.database_url);
     let relay = world.set("DATABASE_URL", url).set("database.timeout", "4s").relay().active().await;
-    // The lock keeps the relay's next scan waiting until the relay is frozen.
     relay.logs("commits wake the relay").await;
+    // Pages start small.
+    world.insert_many(1, 3000, 1000).await;
+    world.unpublished_becomes(0).await;
+    // The lock keeps the relay's next scan waiting until the relay is frozen.
     relay.signal(Signal::SIGSTOP);
-    world.sql(&WIDE_ROWS.replace("200)", "10)")).await;
+    world.sql(&WIDE_ROWS.replace("200)", "1000)").replace("500000", "1500")).await;
     let mut writer = world.session("BEGIN; LOCK outbox.messages").await;
     relay.signal(Signal::SIGCONT);
-    let waiting = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'relation' AND query LIKE '%outbox_relay.' || 'room%'";
+    let waiting =
+        "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'relation' AND query LIKE '%work' || '_mem%'";
     world.number_becomes(waiting, 1).await;
     relay.signal(Signal::SIGSTOP);
     sqlx::raw_sql("COMMIT").execute(&mut writer).await.unwrap();

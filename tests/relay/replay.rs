@@ -61,7 +61,7 @@ async fn a_replay_to_one_queue_reaches_no_other_and_waits_for_it_to_exist() {
     let headers = again[0].properties.headers().as_ref().unwrap().inner();
     assert_eq!(
         Vec::from_iter(headers.keys().map(|name| name.as_str())),
-        ["own", "x-original-exchange", "x-original-routing-key"]
+        ["own", "x-ordering-key", "x-original-exchange", "x-original-routing-key"]
     );
     assert_eq!(headers["x-original-routing-key"], AMQPValue::LongString("ok".into()));
     let replay = first_replay(&world).await;

@@ -54,14 +54,14 @@ fn a_file_saved_on_windows_with_capitals_in_its_values_works() {
 #[test]
 fn all_errors_come_together_and_a_mistyped_key_gets_the_nearest_name() {
     let file = "[relay]\nmax_unconfirmd = 5\npartitions = 0\n[retry]\ninitial_backoff = 5\n[log]\nformat = 'xml'";
-    let error = load(file, &[("OUTBOX__RELAY__KEEP", "1d"), ("AMQP_URL", "http://mq")]).err().unwrap();
+    let error = load(file, &[("OUTBOX__RETAIN__KEEP", "1d"), ("AMQP_URL", "http://mq")]).err().unwrap();
     for part in [
         "6 problems",
         "did you mean relay.max_unconfirmed?",
         "from 1 to 64",
         "with its unit",
         "auto, text, json",
-        "(from OUTBOX__RELAY__KEEP): no such setting; did you mean retention.keep?",
+        "(from OUTBOX__RETAIN__KEEP): no such setting; did you mean retention.keep?",
         "amqp://",
     ] {
         assert!(error.contains(part), "no {part:?} in {error}");

@@ -30,7 +30,7 @@ async fn an_address_that_leads_to_a_standby_for_a_while_is_recovered_from() {
 #[tokio::test]
 async fn when_one_connection_moves_to_a_new_primary_all_do() {
     // Each is told by a setting that only its statements have.
-    for mover in ["lock_timeout = 200", "outbox_relay.room"] {
+    for mover in ["lock_timeout = 200", "work_mem"] {
         let (_primary, mut standby, mut world, address) = pair().await;
         let _relay = world.relay().active().await;
         world.insert_many(1, 10, 10).await;
@@ -58,8 +58,9 @@ async fn when_one_connection_moves_to_a_new_primary_all_do() {
 async fn an_owner_that_cannot_read_or_mark_gives_way_and_status_says_why() {
     for (privilege, problem) in [("SELECT", "cannot read rows"), ("UPDATE (published_at)", "cannot mark rows")] {
         let mut world = World::new().await;
-        let [_, limited, _] = world.roles(include_str!("released/v1_grants.sql")).await;
+        let [_, limited, _] = world.roles("SELECT").await;
         let (direct, role) = (world.database_url.clone(), format!("{}_outbox_relay", world.name));
+        world.run(&format!("migrate --grants relay={role}")).await.succeeded();
         let first = world.set("DATABASE_URL", limited).set("relay.name", "first").relay().active().await;
         let second = world.set("DATABASE_URL", direct).set("relay.name", "second").relay();
         world.number_becomes("SELECT count(*) FROM outbox.replicas WHERE ready", 2).await;
