@@ -21,16 +21,17 @@ async fn main() -> Result<()> {
     wakeups.listen("outbox_inbox").await?;
     loop {
         // The claim commits alone, so it counts as an attempt even if this process dies.
-        let claim = sqlx::query_as("SELECT id, payload::text FROM outbox.inbox_claim('invoices', 10)");
-        let rows: Vec<(i64, Option<String>)> = claim.fetch_all(&database).await?;
+        let claim = sqlx::query_as("SELECT id, attempts, payload::text FROM outbox.inbox_claim('invoices', 10)");
+        let rows: Vec<(i64, i32, Option<String>)> = claim.fetch_all(&database).await?;
         if rows.is_empty() {
             let _ = tokio::time::timeout(Duration::from_secs(1), wakeups.recv()).await;
         }
-        for (id, payload) in rows {
+        for (id, attempt, payload) in rows {
             if let Err(error) = invoice(&database, id, payload).await {
-                sqlx::query("SELECT outbox.inbox_fail($1, $2)")
+                sqlx::query("SELECT outbox.inbox_fail($1, $2, $3)")
                     .bind(id)
                     .bind(error.to_string())
+                    .bind(attempt)
                     .execute(&database)
                     .await?;
             }

@@ -295,15 +295,15 @@ BEGIN
 END
 $$;
 
--- False if the row has no claim any more, or another worker is finishing it.
-CREATE FUNCTION {schema}.inbox_fail(id bigint, error text) RETURNS boolean
+-- False if the row has no claim any more, or another worker is finishing it, or its claim is not that of this attempt.
+CREATE FUNCTION {schema}.inbox_fail(id bigint, error text, attempt integer DEFAULT NULL) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 BEGIN
     WITH failing AS (
         SELECT own.id, own.attempts >= coalesce(q.max_attempts, 100) AS dies,
                least(coalesce(q.initial_backoff, '1s') * (1::bigint << least(own.attempts - 1, 20)), coalesce(q.max_backoff, '1m')) AS step
         FROM {schema}.inbox own LEFT JOIN {schema}.inbox_queues q ON q.queue = own.queue
-        WHERE own.id = inbox_fail.id AND (own.claimed_with > 0) IS TRUE
+        WHERE own.id = inbox_fail.id AND (own.claimed_with > 0 AND own.attempts = coalesce(attempt, own.attempts)) IS TRUE
         FOR UPDATE OF own SKIP LOCKED
     ), failed AS (
         UPDATE {schema}.inbox i

@@ -61,6 +61,7 @@ async fn of_a_slow_worker_and_its_successor_only_one_finishes_and_neither_waits(
         (world.session("SET lock_timeout = 1").await, world.session("SET lock_timeout = 1").await);
     assert!(execute(&mut slow, "SELECT outbox.inbox_done(2)").await.unwrap_err().contains("has not been claimed"));
     assert_eq!((claim(&world, "5, '1ms'").await, next_claim(&world, "5, '1ms'").await), (vec![1], vec![1]));
+    assert_eq!(world.texts("SELECT outbox.inbox_fail(1, 'late', 1)").await, ["f"]);
     execute(&mut slow, "BEGIN; SELECT outbox.inbox_done(1)").await.unwrap();
     assert!(execute(&mut successor, "SELECT outbox.inbox_done(1)").await.unwrap_err().contains("by another worker"));
     assert_eq!(claim(&world, "5").await, [0; 0]);
