@@ -12,6 +12,7 @@
 //! out each `Action`, and sleeps until `next_deadline`.
 
 mod backoff;
+mod events;
 mod lease;
 mod orders;
 mod policy;
@@ -28,6 +29,7 @@ use std::collections::VecDeque;
 
 pub use self::{
     backoff::{Backoff, RECONNECT},
+    events::{Action, Ending, Event, Settled},
     lease::{Call, LEASE, Renewal, share},
     orders::{Orders, Pause},
     policy::Policy,
@@ -46,76 +48,13 @@ use self::{
     settler::Settler,
     share::{FIRST_SLOT, Slots},
     sink::{Shared, Sink, SinkHealth},
-    streams::{Answer, Doubt, Encoder, Fork, News, Order, Step, Streams},
+    streams::{Encoder, Fork, Streams},
     window::{Blame, Effect, Wanted, Window},
 };
-use crate::message::{Failure, Micros, Outcome, Row, RowId, SECOND, Shut};
+use crate::message::{Micros, Outcome, Row, RowId, SECOND, Shut};
 
 /// How long `--until-empty` waits for a server. The daemon waits for ever.
 pub const ONE_SHOT_PATIENCE: Micros = 30 * SECOND;
-
-/// `None` in an answer means that the database failed to give one.
-pub enum Event {
-    Read(Option<Reply>),
-    Swept(Option<Hints>),
-    Written(Option<Written>),
-    Renewed(Option<Renewal>),
-    Replayed(Option<Owed>),
-    Numbers(Option<Answer>),
-    Stream(News),
-    Settled(RowId, Outcome),
-    Sink(SinkState),
-    /// A row that the sink put off may go now.
-    SinkHasRoom,
-    Inserted,
-    /// A producer has left a note about a row.
-    Noted,
-    /// A command has changed rows.
-    Changed,
-    WakeupsWork(bool),
-    /// How many rows of the whole table could go now.
-    Counted(u64),
-    Stop,
-}
-
-/// The first six are each answered by an `Event` before another of their kind is asked for.
-pub enum Action {
-    Read(Read),
-    Sweep(Sweep),
-    Write(Write),
-    Call(Call),
-    Replay(ReplayStep),
-    Numbers(Step),
-    Stream(Order),
-    /// The sink is to give up on these publishes, as silent.
-    Recall(Vec<RowId>),
-    /// The producers may be spared their wake-ups for a moment.
-    Hush,
-    /// This replica now publishes these slots.
-    Serve(Slots),
-    Tell(Settled),
-    TellReplayed,
-    TellDoubt(String, Doubt),
-    Exit(Ending),
-}
-
-/// A row whose outcome is decided, for metrics and logs.
-pub struct Settled {
-    pub row: Box<Row>,
-    pub took: Micros,
-    pub failure: Option<Failure>,
-    pub is_dead: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Ending {
-    Stopped,
-    Emptied,
-    /// Some publishes were not confirmed and marked in time.
-    Unsettled,
-    /// A one-off run has waited long enough for a server.
-    GaveUp,
-}
 
 pub struct Outbox {
     policy: Policy,
