@@ -6,14 +6,15 @@ use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::output::{self, Format, print, printable, shortened, table};
+use super::{
+    output::{self, Format, print, printable, shortened, table},
+    status::EXACTLY_COUNTED_ROWS,
+};
 use crate::{
     inbox::LEASE,
     message::{Reason, RowId, duration},
     postgres::{FoundRow, QueueReport, RowReport, Store},
 };
-
-const EXACTLY_COUNTED_ROWS: usize = 100_000;
 
 /// Those that `--inbox` chooses, or all.
 pub async fn queues(store: &mut Store) -> Result<Vec<QueueReport>> {

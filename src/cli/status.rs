@@ -13,7 +13,7 @@ use crate::{
     telemetry::ReplicaReport,
 };
 
-const EXACTLY_COUNTED_ROWS: usize = 100_000;
+pub const EXACTLY_COUNTED_ROWS: usize = 100_000;
 
 pub async fn execute(settings: Arc<Settings>, format: Format) -> Result<()> {
     let mut store = Store::open(settings).await?;

@@ -1,6 +1,6 @@
 //! A session on the table, with the statements built from its shape.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use sqlx::postgres::PgRow;
@@ -14,6 +14,8 @@ use super::{
 use crate::config::{Settings, SettingsError, Table};
 
 const PLACE_IN_FILE: &str = "((ctid::text::point)[0]::int8 * 1000 + (ctid::text::point)[1]::int8)";
+
+const SLOWEST_BYTES_A_SECOND: usize = 500_000;
 
 /// The queries that can return enough to stall on a client that has stopped reading.
 const BULKY: [&str; 10] =
@@ -109,6 +111,13 @@ impl Store {
 
     pub fn session(&mut self) -> &mut Session {
         &mut self.session
+    }
+
+    /// Extends the deadline for a statement that carries this much, until the caller sets it back.
+    pub(super) fn allow_time_for(&mut self, bytes: usize) {
+        self.session.set_deadline(
+            self.settings.database.timeout + Duration::from_secs((bytes / SLOWEST_BYTES_A_SECOND) as u64),
+        );
     }
 
     pub fn statement(&mut self, name: &'static str, care: Care, build: Builder) -> Arc<Statement> {

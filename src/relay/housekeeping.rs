@@ -21,7 +21,7 @@ use crate::{
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(5);
 const ONE_SHOT_SURVEY_INTERVAL: Duration = Duration::from_millis(200);
-const EXACTLY_COUNTED_ROWS: usize = 5_000;
+pub const EXACTLY_COUNTED_ROWS: usize = 5_000;
 const PRUNE_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Housekeeping {

@@ -9,7 +9,7 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use super::Clock;
+use super::{Clock, housekeeping::EXACTLY_COUNTED_ROWS};
 use crate::{
     amqp::{Consumer, Incoming, declare_topology, next_token},
     config::Settings,
@@ -27,7 +27,6 @@ const PATIENCE_WITH_OTHERS: Duration = Duration::from_secs(15);
 /// The broker drops a connection that has gone silent within this time.
 const DROP_TIME: Duration = Duration::from_millis(3500);
 const SURVEY_INTERVAL: Duration = Duration::from_secs(5);
-const EXACTLY_COUNTED_ROWS: usize = 5000;
 const NUDGE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct QueueDriver {

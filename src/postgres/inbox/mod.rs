@@ -3,8 +3,6 @@
 mod batch;
 pub(super) mod commands;
 
-use std::time::Duration;
-
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
@@ -18,8 +16,6 @@ use crate::{
     inbox::{Bookmark, Claim, Delivery, Mark, Renewal},
     message::micros,
 };
-
-const SLOWEST_BYTES_A_SECOND: usize = 500_000;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct QueueReport {
@@ -96,7 +92,7 @@ impl Store {
                 .chain(batch::columns(deliveries, form, of_names))
                 .collect()
         };
-        self.session.set_deadline(usual + Duration::from_secs((bytes / SLOWEST_BYTES_A_SECOND) as u64));
+        self.allow_time_for(bytes);
         let rows = match self.session.run(&statement, &arguments(Form::Usual)).await {
             Err(error) if is_data_error(&error) => self.session.run(&statement, &arguments(Form::Ascii)).await,
             rows => rows,

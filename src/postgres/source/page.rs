@@ -1,7 +1,5 @@
 //! Reads rows with their messages.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, bail, ensure};
 use sqlx::postgres::PgRow;
 
@@ -16,7 +14,6 @@ use crate::{
     },
 };
 
-const SLOWEST_BYTES_A_SECOND: usize = 500_000;
 /// Nothing tells of a transaction that has cancelled a row and then rolls back.
 const WITHDRAWAL_RECHECK: Micros = 200 * MILLISECOND;
 /// EXECUTE gathers its whole result first, on disk once that is above this.
@@ -129,7 +126,7 @@ impl Store {
         let (arguments, usual) =
             ([ticket.id.into(), ticket.version.into(), ticket.server.into()], self.settings.database.timeout);
         // On a slow link the row would otherwise never be read, nor any row after it.
-        self.session.set_deadline(usual + Duration::from_secs((bytes / SLOWEST_BYTES_A_SECOND) as u64));
+        self.allow_time_for(bytes);
         let streamed = self.session.stream("", &statement, &arguments, append).await;
         self.session.set_deadline(usual);
         streamed.map(|()| body)
