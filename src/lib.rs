@@ -9,6 +9,7 @@ mod http;
 mod inbox;
 mod message;
 mod outbox;
+mod pattern;
 mod postgres;
 mod relay;
 mod socket;

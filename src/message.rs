@@ -19,9 +19,14 @@ pub type Server = i64;
 pub type Version = u32;
 /// The place of a stream or a super stream among those that are listed.
 pub type Track = u16;
+/// The place of a broker among an outbox's.
+pub type BrokerId = usize;
 /// A time or a duration in microseconds.
 pub type Micros = i64;
 
+/// That of `[broker]`, which also has the streams and the inbox's queues.
+pub const MAIN_BROKER: BrokerId = 0;
+pub const MAX_BROKERS: usize = 64;
 pub const MILLISECOND: Micros = 1_000;
 pub const SECOND: Micros = 1_000_000;
 /// A longer ordering key is not read whole.

@@ -105,7 +105,7 @@ impl Sink for Publisher {
             Ok(channel) => channel,
             Err(offer) => return offer,
         };
-        match encode(row, &self.settings.broker, link.frame_max()) {
+        match encode(row, self.settings.main_broker(), link.frame_max()) {
             Ok(envelope) => {
                 self.blame.sent(now, row, channel, manner);
                 link.publish(channel, row.ticket.id, envelope, std::mem::take(&mut row.message.body));

@@ -97,7 +97,7 @@ pub async fn resume(settings: Arc<Settings>, Arguments { exchange, dry_run, form
 
 /// A replica without slots learns of the pause before it gets any.
 async fn await_stop(store: &mut Store, pause: &Pause) -> Result<()> {
-    let give_up_at = Instant::now() + store.settings.broker.confirm_timeout + duration(2 * LEASE);
+    let give_up_at = Instant::now() + store.settings.main_broker().confirm_timeout + duration(2 * LEASE);
     loop {
         let roster = store.roster().await?;
         let going =

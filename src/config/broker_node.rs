@@ -56,7 +56,11 @@ impl BrokerNode {
         }
         ensure!(!url.host_str().is_some_and(|host| host.contains(',')), "a URL can name only one host");
         let uses_tls = url.scheme() == "amqps";
-        ensure!(uses_tls || !endpoint.tls.are_set(), "broker.tls is set, so the URL must start with amqps://");
+        ensure!(
+            uses_tls || !endpoint.tls.are_set(),
+            "{}.tls is set, so the URL must start with amqps://",
+            endpoint.section
+        );
         let or_default = |text: String, default: &str| if text.is_empty() { default.to_owned() } else { text };
         let mut node = Self {
             host: url.host_str().context("the URL names no host")?.trim_matches(['[', ']']).to_owned(),

@@ -21,7 +21,7 @@ pub const ENCODING_HINT: &str =
 
 #[derive(Clone)]
 pub struct Endpoint {
-    section: &'static str,
+    pub section: String,
     url: Option<String>,
     url_file: Option<PathBuf>,
     password: Option<Password>,
@@ -29,7 +29,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn load(source: &mut Source, section: &'static str, timeout: Duration) -> Self {
+    pub(super) fn load(source: &mut Source, section: &str, timeout: Duration) -> Self {
         let mut file = |key: &str| {
             let name = format!("{section}.{key}");
             source.path(&name).inspect(|path| check_readable(source, &name, path))
@@ -52,7 +52,7 @@ impl Endpoint {
         if passwords.next().is_some() {
             source.problem(&name, format!("set this, {name}_file or {name}_command, not both"));
         }
-        Self { section, url, url_file, password, tls: TlsFiles { ca, identity: certificate.zip(key) } }
+        Self { section: section.into(), url, url_file, password, tls: TlsFiles { ca, identity: certificate.zip(key) } }
     }
 
     pub(super) fn is_set(&self) -> bool {
@@ -78,7 +78,7 @@ impl Endpoint {
     /// It outranks the URL's.
     pub async fn password(&self) -> Result<Option<String>> {
         match &self.password {
-            Some(password) => password.fetch(self.section).await.map(Some),
+            Some(password) => password.fetch(&self.section).await.map(Some),
             None => Ok(None),
         }
     }

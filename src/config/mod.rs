@@ -1,6 +1,7 @@
 //! Loads and validates the settings, and keeps secrets out of every message about them.
 
 mod broker_node;
+mod brokers;
 mod conninfo;
 mod database_target;
 mod endpoint;
@@ -17,8 +18,10 @@ use std::{collections::HashMap, fmt, net::SocketAddr, net::ToSocketAddrs, path::
 use tracing::level_filters::LevelFilter;
 use url::Url;
 
+use self::source::Source;
 pub use self::{
     broker_node::BrokerNode,
+    brokers::{Broker, broker_of},
     database_target::{DatabaseHost, DatabaseTarget, TlsMode},
     endpoint::{ENCODING_HINT, Endpoint},
     source::duration,
@@ -26,14 +29,17 @@ pub use self::{
     table::{COLUMNS, Table},
     tls::{TlsFiles, hide_system_roots, system_roots, system_roots_are_hidden},
 };
-use self::{source::Source, topology::Topology};
+use crate::message::{BrokerId, MAIN_BROKER};
 
 const WEEK: Duration = Duration::from_secs(7 * 86_400);
 
 #[derive(Clone)]
 pub struct Settings {
     pub database: Database,
-    pub broker: Broker,
+    /// `[broker]` is the first.
+    pub brokers: Vec<Broker>,
+    /// For the rows that name none.
+    pub default_exchange: String,
     pub streams: Streams,
     pub inbox: Inbox,
     /// The command was given `--inbox`.
@@ -55,25 +61,6 @@ pub struct Database {
     pub endpoint: Endpoint,
     pub schema: String,
     pub timeout: Duration,
-}
-
-#[derive(Clone)]
-pub struct Broker {
-    pub endpoint: Endpoint,
-    pub exchange: String,
-    pub timeout: Duration,
-    pub confirm_timeout: Duration,
-    pub non_mandatory_exchanges: Vec<String>,
-    /// Empty for none.
-    pub key_header: String,
-    pub topology: Topology,
-    pub cloudevents: Option<CloudEvents>,
-}
-
-#[derive(Clone)]
-pub struct CloudEvents {
-    pub source: String,
-    pub prefix: String,
 }
 
 #[derive(Clone)]
@@ -146,6 +133,14 @@ impl fmt::Display for SettingsError {
 impl std::error::Error for SettingsError {}
 
 impl Settings {
+    pub fn main_broker(&self) -> &Broker {
+        &self.brokers[MAIN_BROKER]
+    }
+
+    pub fn broker_of(&self, exchange: &str) -> BrokerId {
+        broker_of(exchange, self.brokers.iter().map(|broker| &*broker.exchanges))
+    }
+
     pub fn for_inbox(mut self, only_queue: Option<String>) -> Self {
         self.inbox.queues.retain(|queue| only_queue.as_ref().is_none_or(|only| only == queue));
         Self { acts_on_inbox: true, only_queue, ..self }
@@ -160,15 +155,16 @@ impl Settings {
         let mut source = Source::load(file, environment.clone())?;
         let database = Database::load(&mut source, needs);
         let mut table = Table::load(&mut source, needs).unwrap_or_else(|| Table::built_in(&database.schema));
-        let broker = Broker::load(&mut source, needs);
-        let streams = Streams::load(&mut source, &broker.endpoint, broker.timeout, needs);
+        let brokers = brokers::load(&mut source, needs);
+        let streams = Streams::load(&mut source, &brokers, needs);
         let settings = Self {
-            relay: Relay::load(&mut source, host_name, !streams.names.is_empty()),
+            relay: Relay::load(&mut source, host_name, !streams.names.is_empty(), brokers.len()),
             inbox: Inbox::load(&mut source),
             acts_on_inbox: false,
             only_queue: None,
             streams,
-            broker,
+            brokers,
+            default_exchange: source.short_text("broker.exchange").unwrap_or_default(),
             retry: Retry::load(&mut source),
             retention: load_retention(&mut source, &mut table),
             http_listen: load_http_listen(&mut source),
@@ -190,7 +186,7 @@ impl Database {
         let timeout = source.duration("database.timeout", Duration::from_secs(10));
         let endpoint = Endpoint::load(source, "database", timeout);
         if needs >= Needs::Database {
-            check_url(source, &endpoint, "database.url", "DATABASE_URL", database_target);
+            check_url(source, &endpoint, database_target);
         }
         let schema = source.parsed("database.schema", |name| {
             let is_plain = name.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-".contains(letter));
@@ -198,32 +194,6 @@ impl Database {
             is_valid.then(|| name.to_owned()).ok_or_else(|| "up to 63 letters, digits, _ and -".into())
         });
         Self { endpoint, schema: schema.unwrap_or_else(|| "outbox".into()), timeout }
-    }
-}
-
-impl Broker {
-    fn load(source: &mut Source, needs: Needs) -> Self {
-        let timeout = source.duration("broker.timeout", Duration::from_secs(10));
-        let endpoint = Endpoint::load(source, "broker", timeout);
-        if needs == Needs::Both {
-            check_url(source, &endpoint, "broker.url", "AMQP_URL", BrokerNode::all);
-        }
-        let [exchange, key_header] = ["broker.exchange", "broker.key_header"].map(|setting| {
-            source.parsed(setting, |name| {
-                (name.len() <= 255).then(|| name.to_owned()).ok_or_else(|| "at most 255 bytes".into())
-            })
-        });
-        let prefix = source.text("cloudevents.prefix").unwrap_or_else(|| "cloudEvents_".into());
-        Self {
-            endpoint,
-            exchange: exchange.unwrap_or_default(),
-            timeout,
-            confirm_timeout: source.duration("broker.confirm_timeout", Duration::from_secs(30)),
-            non_mandatory_exchanges: source.names("broker.non_mandatory_exchanges"),
-            key_header: key_header.unwrap_or_else(|| "x-ordering-key".into()),
-            topology: Topology::load(source),
-            cloudevents: source.text("cloudevents.source").map(|source| CloudEvents { source, prefix }),
-        }
     }
 }
 
@@ -240,14 +210,14 @@ impl Inbox {
 }
 
 impl Relay {
-    fn load(source: &mut Source, host_name: Option<String>, has_streams: bool) -> Self {
+    fn load(source: &mut Source, host_name: Option<String>, has_streams: bool, brokers: usize) -> Self {
         let host_name = host_name.or_else(|| std::fs::read_to_string("/etc/hostname").ok());
         let default_name = format!("{}-{}", host_name.as_deref().map_or("relay", str::trim), std::process::id());
+        // A stream takes four times the rows in the same time, and each broker has an equal part.
+        let rows = (if has_streams { 4096 } else { 1024 } * brokers as u32).min(65_536);
         Self {
             name: source.text("relay.name").unwrap_or(default_name),
-            // A stream takes four times the rows in the same time.
-            max_unconfirmed: source.number("relay.max_unconfirmed", if has_streams { 4096 } else { 1024 }, 1..=65_536)
-                as usize,
+            max_unconfirmed: source.number("relay.max_unconfirmed", rows, brokers as u32..=65_536) as usize,
             max_unconfirmed_bytes: source.size("relay.max_unconfirmed_bytes", 16 << 20),
             max_message_size: source.size("relay.max_message_size", 128 << 20),
             partitions: source.number("relay.partitions", 1, 1..=64),
@@ -318,17 +288,12 @@ fn database_target(endpoint: &Endpoint) -> anyhow::Result<DatabaseTarget> {
     DatabaseTarget::parse(&text, &endpoint.tls)
 }
 
-fn check_url<T>(
-    source: &mut Source,
-    endpoint: &Endpoint,
-    name: &str,
-    variable: &str,
-    parse: fn(&Endpoint) -> anyhow::Result<T>,
-) {
+fn check_url<T>(source: &mut Source, endpoint: &Endpoint, parse: fn(&Endpoint) -> anyhow::Result<T>) {
+    let name = format!("{}.url", endpoint.section);
     if !endpoint.is_set() {
-        source.problem(name, format!("required: set it, {name}_file or the variable {variable}"));
+        source.problem(&name, format!("required: set it, {name}_file or the variable {}", source.variable_for(&name)));
     } else if let Err(problem) = parse(endpoint) {
-        source.problem(name, format!("{problem:#}"));
+        source.problem(&name, format!("{problem:#}"));
     }
 }
 

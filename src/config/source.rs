@@ -1,7 +1,7 @@
 //! The layers of settings, flattened to dotted names, and every problem found in reading them.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     fmt::Display,
     ops::RangeInclusive,
     path::{Path, PathBuf},
@@ -75,6 +75,17 @@ impl Source {
         self.values.keys().filter(is_in).cloned().collect()
     }
 
+    /// The names of the tables in this one.
+    pub fn sections_in(&self, section: &str) -> BTreeSet<String> {
+        let first_word = |name: &String| name[section.len() + 1..].split('.').next().map(str::to_owned);
+        self.names_in(section).iter().filter_map(first_word).collect()
+    }
+
+    pub fn variable_for(&self, name: &str) -> String {
+        let usual = URL_VARIABLES.iter().find(|(_, setting)| *setting == name);
+        usual.map_or_else(|| variable_for(name), |(variable, _)| (*variable).into())
+    }
+
     fn value(&mut self, name: &str) -> Option<Value> {
         self.known.push(name.to_owned());
         self.values.get(name).map(|(value, _)| value.clone())
@@ -83,6 +94,11 @@ impl Source {
     pub fn text(&mut self, name: &str) -> Option<String> {
         let text = self.value(name)?.into_string();
         text.map_err(|_| self.problem(name, "expected one value, not a list")).ok()
+    }
+
+    /// As AMQP takes for a name.
+    pub fn short_text(&mut self, name: &str) -> Option<String> {
+        self.parsed(name, |text| (text.len() <= 255).then(|| text.to_owned()).ok_or_else(|| "at most 255 bytes".into()))
     }
 
     pub fn path(&mut self, name: &str) -> Option<PathBuf> {
@@ -101,7 +117,7 @@ impl Source {
     pub fn names(&mut self, name: &str) -> Vec<String> {
         let texts = self.texts(name).unwrap_or_default();
         let names = texts.iter().flat_map(|names| names.split(',')).map(str::trim).filter(|name| !name.is_empty());
-        std::collections::BTreeSet::from_iter(names).into_iter().map(str::to_owned).collect()
+        BTreeSet::from_iter(names).into_iter().map(str::to_owned).collect()
     }
 
     /// A list is a program and its arguments. One text is for the shell.

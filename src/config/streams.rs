@@ -1,11 +1,12 @@
 //! Which streams get their rows over the stream protocol, and where its port is.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use url::Url;
 
-use super::{BrokerNode, ENCODING_HINT, Endpoint, Needs, Settings, TlsFiles, endpoint::decoded, source::Source};
+use super::{
+    Broker, BrokerNode, ENCODING_HINT, Endpoint, Needs, Settings, TlsFiles, endpoint::decoded, source::Source,
+};
+use crate::message::MAIN_BROKER;
 
 const MAX_NAMES: usize = 256;
 
@@ -17,12 +18,19 @@ pub struct Streams {
 }
 
 impl Streams {
-    pub(super) fn load(source: &mut Source, broker: &Endpoint, timeout: Duration, needs: Needs) -> Self {
+    pub(super) fn load(source: &mut Source, brokers: &[Broker], needs: Needs) -> Self {
+        let Broker { endpoint: broker, timeout, .. } = &brokers[MAIN_BROKER];
         let names = source.names("streams.names");
         if names.len() > MAX_NAMES || names.iter().any(|name| name.len() > 255) {
             source.problem("streams.names", format!("at most {MAX_NAMES} names of up to 255 bytes"));
         }
-        let streams = Self { names, endpoint: Endpoint::load(source, "streams", timeout) };
+        for Broker { name: other, exchanges, .. } in brokers {
+            for name in names.iter().filter(|name| exchanges.iter().any(|own| own.matches(name) || own.matches(""))) {
+                let problem = format!("streams are on [broker], and brokers.{other}.exchanges could take {name:?}");
+                source.problem("streams.names", format!("{problem} away from it; narrow that"));
+            }
+        }
+        let streams = Self { names, endpoint: Endpoint::load(source, "streams", *timeout) };
         if needs == Needs::Both
             && let Ok(brokers) = BrokerNode::all(broker)
             && let Err(problem) = streams.nodes(brokers)
@@ -74,18 +82,18 @@ impl Streams {
 
 impl Settings {
     pub fn stream_nodes(&self) -> Result<Vec<BrokerNode>> {
-        self.streams.nodes(BrokerNode::all(&self.broker.endpoint)?)
+        self.streams.nodes(BrokerNode::all(&self.main_broker().endpoint)?)
     }
 
     pub fn stream_tls(&self) -> &TlsFiles {
-        if self.streams.endpoint.tls.are_set() { &self.streams.endpoint.tls } else { &self.broker.endpoint.tls }
+        if self.streams.endpoint.tls.are_set() { &self.streams.endpoint.tls } else { &self.main_broker().endpoint.tls }
     }
 
     /// It outranks the node's.
     pub async fn stream_password(&self) -> Result<Option<String>> {
         let url_has_login = self.streams.endpoint.text().is_ok_and(|urls| urls.contains('@'));
         match self.streams.endpoint.password().await? {
-            None if !url_has_login => self.broker.endpoint.password().await,
+            None if !url_has_login => self.main_broker().endpoint.password().await,
             own => Ok(own),
         }
     }

@@ -4,6 +4,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::source::Source;
+use crate::message::{BrokerId, MAIN_BROKER};
 
 #[derive(Clone, Default)]
 pub struct Topology {
@@ -12,7 +13,7 @@ pub struct Topology {
     pub bindings: Vec<Binding>,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Exchange {
     pub name: String,
@@ -23,7 +24,7 @@ pub struct Exchange {
     pub arguments: Map<String, Value>,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Queue {
     pub name: String,
@@ -33,7 +34,7 @@ pub struct Queue {
     pub arguments: Map<String, Value>,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Binding {
     pub exchange: String,
@@ -54,6 +55,23 @@ struct SuperStream {
 }
 
 impl Topology {
+    /// An exchange belongs where its rows go, with its bindings and its alternate. A queue belongs with its
+    /// bindings, and on the main broker if it has none.
+    pub(super) fn part_for(&self, broker: BrokerId, broker_of: impl Fn(&str) -> BrokerId) -> Self {
+        let belongs = |name: &str| {
+            let before_it = self.exchanges.iter().filter(|other| other.alternate_exchange.as_deref() == Some(name));
+            before_it.map(|other| &*other.name).chain([name]).any(|name| broker_of(name) == broker)
+        };
+        let mut part = self.clone();
+        part.bindings.retain(|binding| belongs(&binding.exchange));
+        let is_bound = |queue: &Queue, bindings: &[Binding]| bindings.iter().any(|bound| bound.queue == queue.name);
+        part.queues.retain(|queue| {
+            is_bound(queue, &part.bindings) || (broker == MAIN_BROKER && !is_bound(queue, &self.bindings))
+        });
+        part.exchanges.retain(|exchange| belongs(&exchange.name));
+        part
+    }
+
     /// As `rabbitmq-streams add_super_stream` makes one.
     fn add(&mut self, SuperStream { name, partitions, arguments }: SuperStream) {
         let only = |name: &str, value: Value| Map::from_iter([(name.to_owned(), value)]);

@@ -42,7 +42,7 @@ impl Policy {
             pipelined: relay.pipelined,
             backoff: Backoff { initial: micros(retry.initial_backoff), max: micros(retry.max_backoff) },
             max_attempts: retry.max_attempts,
-            confirm_timeout: micros(settings.broker.confirm_timeout),
+            confirm_timeout: micros(settings.main_broker().confirm_timeout),
             poll_interval: micros(relay.poll_interval),
             sweep_interval: micros(relay.sweep_interval),
             shutdown_timeout: micros(relay.shutdown_timeout),

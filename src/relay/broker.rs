@@ -102,7 +102,7 @@ impl Broker {
 async fn dial(settings: Arc<Settings>, telemetry: Arc<Telemetry>, mut node: usize, mut failures: u32) -> (Link, usize) {
     loop {
         sleep(reconnect_pause(failures)).await;
-        match Link::open(&settings.broker, &settings.relay.name, node).await {
+        match Link::open(settings.main_broker(), &settings.relay.name, node).await {
             Ok((link, refusals)) => {
                 telemetry.declared(refusals);
                 if telemetry.should_log("connected to the broker") {

@@ -133,14 +133,14 @@ impl QueueDriver {
                 connected = &mut connecting => {
                     connecting = pending().boxed_local();
                     connected.map(|connected| {
-                        token = next_token(&self.settings.broker, connected.password.clone()).boxed_local();
+                        token = next_token(self.settings.main_broker(), connected.password.clone()).boxed_local();
                         consumer = Some(connected);
                         events.push(Event::Connected);
                     }).err()
                 }
                 fresh = &mut token => {
                     consumer.iter_mut().for_each(|consumer| consumer.renew_token(&fresh));
-                    token = next_token(&self.settings.broker, fresh).boxed_local();
+                    token = next_token(self.settings.main_broker(), fresh).boxed_local();
                     None
                 }
                 Ok(()) = stop.changed() => {
@@ -159,7 +159,7 @@ impl QueueDriver {
 
     /// Whatever an earlier consumer had must be back in the queue first, or this one would overtake it.
     async fn connect(&self, turn: usize, is_stream: bool, has_lost_deliveries: bool) -> Result<Consumer> {
-        let (broker, name, began) = (&self.settings.broker, &self.settings.relay.name, Instant::now());
+        let (broker, name, began) = (self.settings.main_broker(), &self.settings.relay.name, Instant::now());
         if self.settings.acts_on_inbox {
             self.telemetry.declared(declare_topology(broker, name, turn).await?);
         }

@@ -62,7 +62,7 @@ pub async fn run(
         };
     };
     let policy = Policy::new(&settings, options.until_empty, store.shape().keys_are_indexed());
-    let broker_settings = settings.broker.clone();
+    let broker_settings = settings.main_broker().clone();
     let encoder = Box::new(move |row: &_, output: &mut _| stream::encode(row, &broker_settings, output));
     let driver = Driver {
         outbox: Outbox::new(policy, &settings.streams.names, encoder, random_seed()?),

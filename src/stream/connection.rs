@@ -43,7 +43,7 @@ pub struct Frame {
 
 impl Connection {
     pub async fn open(settings: &Settings, node: &BrokerNode) -> Result<Self> {
-        let limit = settings.broker.timeout;
+        let limit = settings.main_broker().timeout;
         let opened = timeout(limit, Self::handshake(settings, node)).await;
         let opened = opened.unwrap_or_else(|_| Err(anyhow!("no answer within {limit:?}")));
         opened.with_context(|| format!("cannot connect to the stream port at {}:{}", node.host, node.port))
@@ -54,7 +54,7 @@ impl Connection {
             anyhow!("{error}; run `rabbitmq-plugins enable rabbitmq_stream` on each node, or correct streams.url")
         })?;
         let socket = Socket::over(socket, node, settings.stream_tls()).await?;
-        let mut connection = Self { socket, deadline: settings.broker.timeout, frame_max: 0, advertised: None };
+        let mut connection = Self { socket, deadline: settings.main_broker().timeout, frame_max: 0, advertised: None };
         connection.log_in(settings, node).await?;
         Ok(connection)
     }

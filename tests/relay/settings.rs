@@ -15,7 +15,7 @@ fn load(file: impl AsRef<[u8]>, variables: &[(&str, &str)]) -> Result<Settings, 
 }
 
 fn node(variables: &[(&str, &str)]) -> BrokerNode {
-    BrokerNode::all(&load("", variables).unwrap().broker.endpoint).unwrap().remove(0)
+    BrokerNode::all(&load("", variables).unwrap().main_broker().endpoint).unwrap().remove(0)
 }
 
 #[test]
@@ -27,7 +27,7 @@ fn the_example_file_loads_and_so_does_every_setting_that_it_comments_out() {
     let text = std::fs::read_to_string(path).unwrap();
     let is_setting = |line: &&str| line.starts_with("#") && !line.starts_with("# ") && !line.contains("_file");
     let uncommented: Vec<_> = text.lines().map(|line| if is_setting(&line) { &line[1..] } else { line }).collect();
-    assert_eq!(load(uncommented.join("\n"), &[]).unwrap().broker.topology.queues.len(), 1);
+    assert_eq!(load(uncommented.join("\n"), &[]).unwrap().main_broker().topology.queues.len(), 1);
 }
 
 #[test]
@@ -96,7 +96,7 @@ fn the_nodes_of_a_broker_share_one_vhost() {
 #[tokio::test]
 async fn passwords_are_taken_exactly() {
     for password in ["012345", "true", " a,b "] {
-        let endpoint = load("", &[("OUTBOX__BROKER__PASSWORD", password)]).unwrap().broker.endpoint;
+        let endpoint = load("", &[("OUTBOX__BROKER__PASSWORD", password)]).unwrap().brokers.remove(0).endpoint;
         assert_eq!(endpoint.password().await.unwrap().unwrap(), password);
     }
     assert_eq!(node(&[("AMQP_URL", "amqp://u:a%2F%3F%23%40%25,b@mq")]).password, "a/?#@%,b");
@@ -162,4 +162,22 @@ async fn exit_codes_tell_bad_settings_from_failures() {
     world.command(&["walk"]).await.failed_with(2, "Usage");
     world.command(&["run", "--config", "absent.toml"]).await.failed_with(2, "absent.toml");
     world.set("AMQP_URL", "").command(&["run"]).await.failed_with(2, "AMQP_URL");
+}
+
+#[test]
+fn brokers_whose_patterns_overlap_are_refused_and_none_gets_the_main_ones_password() {
+    let two = |first: &str, second: &str| {
+        let section = |name, pattern| format!("[brokers.{name}]\nurl = 'amqp://{name}'\nexchanges = ['{pattern}']\n");
+        load(section("one", first) + &section("two", second), &[("OUTBOX__BROKER__PASSWORD", "secret")])
+    };
+    for (first, second) in [("partner.*", "*.orders"), ("partner.*", "partner.eu"), ("same", "same")] {
+        let error = two(first, second).err().unwrap();
+        assert!(error.contains(&format!("{second:?} overlaps {first:?} of brokers.one")), "{error}");
+    }
+    assert!(two("partner.#", "other").err().unwrap().contains("# is no wildcard"));
+
+    let settings = two("partner.*", "amq.default").unwrap();
+    assert_eq!(["partner.eu", "", "partners"].map(|exchange| settings.broker_of(exchange)), [1, 2, 0]);
+    let password = futures_util::FutureExt::now_or_never(settings.brokers[1].endpoint.password());
+    assert_eq!(password.unwrap().unwrap(), None);
 }

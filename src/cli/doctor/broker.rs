@@ -9,7 +9,7 @@ use crate::{
 };
 
 pub async fn check_broker(findings: &mut Findings, settings: &Settings, addressed: &Addressed) {
-    let broker = &settings.broker;
+    let broker = settings.main_broker();
     let nodes = BrokerNode::all(&broker.endpoint).unwrap_or_default();
     let mut connections = Vec::new();
     for (turn, node) in nodes.iter().enumerate() {
@@ -54,7 +54,7 @@ pub async fn check_broker(findings: &mut Findings, settings: &Settings, addresse
 }
 
 async fn check_topology(findings: &mut Findings, settings: &Settings, connection: &Connection) {
-    let inspected = inspect(connection, &settings.broker.topology).await;
+    let inspected = inspect(connection, &settings.main_broker().topology).await;
     for (what, inspection) in findings.passed("topology", inspected, "check the broker's log").unwrap_or_default() {
         let is_told = findings
             .0
@@ -77,7 +77,8 @@ async fn check_topology(findings: &mut Findings, settings: &Settings, connection
 
 async fn check_exchanges(findings: &mut Findings, settings: &Settings, connection: &Connection, exchanges: &[String]) {
     let before = findings.0.len();
-    let is_ours = |name: &&String| settings.broker.topology.exchanges.iter().any(|exchange| exchange.name == **name);
+    let is_ours =
+        |name: &&String| settings.main_broker().topology.exchanges.iter().any(|exchange| exchange.name == **name);
     for name in exchanges.iter().filter(|name| !is_ours(name)) {
         match exchange_exists(connection, name).await {
             Ok(true) => {}

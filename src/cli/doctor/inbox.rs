@@ -18,7 +18,7 @@ pub async fn check(findings: &mut Findings, store: &mut Store) {
     for queue in &settings.inbox.queues {
         let report = reports.iter().find(|report| report.queue == *queue);
         let is_to_be_declared =
-            report.is_none() && settings.broker.topology.queues.iter().any(|declared| declared.name == *queue);
+            report.is_none() && settings.main_broker().topology.queues.iter().any(|declared| declared.name == *queue);
         let counted = if is_to_be_declared { Ok(None) } else { consumers(&settings, queue).await };
         let consumers = findings
             .passed("inbox", counted, "mend the cause that is named, or correct inbox.queues")
@@ -45,7 +45,7 @@ pub async fn check(findings: &mut Findings, store: &mut Store) {
 }
 
 async fn consumers(settings: &Settings, queue: &str) -> Result<Option<u32>> {
-    let mut consumer = Consumer::open(&settings.broker, "doctor", 0, queue).await?;
+    let mut consumer = Consumer::open(settings.main_broker(), "doctor", 0, queue).await?;
     let count = consumer.other_consumers().await;
     consumer.close().await;
     count

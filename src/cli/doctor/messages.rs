@@ -29,7 +29,7 @@ pub async fn check_bodies(findings: &mut Findings, store: &mut Store) {
 
 pub async fn check_routes(findings: &mut Findings, store: &mut Store, path: &Path) {
     let read = async {
-        let vhost = BrokerNode::all(&store.settings.broker.endpoint)?.remove(0).vhost;
+        let vhost = BrokerNode::all(&store.settings.main_broker().endpoint)?.remove(0).vhost;
         Ok((Definitions::read(path, &vhost)?, store.destinations().await?))
     };
     let Some((definitions, destinations)) = findings.passed("routes", read.await, "mend the cause that is named")

@@ -16,7 +16,7 @@ const MOST_ASKED_ABOUT: usize = 50;
 
 pub async fn check_listed(findings: &mut Findings, settings: &Settings) {
     for name in &settings.streams.names {
-        let topology = &settings.broker.topology;
+        let topology = &settings.main_broker().topology;
         let mut declared = topology
             .queues
             .iter()
@@ -62,7 +62,7 @@ pub async fn find_unlisted(
             continue;
         }
         candidates.insert((format!("{exchange}-0"), exchange, ""));
-        for binding in settings.broker.topology.bindings.iter().filter(|binding| binding.exchange == *exchange) {
+        for binding in settings.main_broker().topology.bindings.iter().filter(|binding| binding.exchange == *exchange) {
             if !binding.arguments.contains_key("x-stream-partition-order") {
                 let readdress = ", and give its rows the default exchange with that name as their routing key";
                 candidates.insert((binding.queue.clone(), &binding.queue, readdress));

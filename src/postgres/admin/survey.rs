@@ -168,7 +168,7 @@ impl Store {
             limit.into(),
             (!is_exact).into(),
             (!survey.shut.is_empty()).into(),
-            self.settings.broker.exchange.as_str().into(),
+            self.settings.default_exchange.as_str().into(),
             (!survey.orders.pauses.is_empty()).into(),
         ];
         let sample: Vec<Sampled> =
@@ -264,7 +264,7 @@ impl Store {
             FROM ((SELECT * FROM {table} t LIMIT 50000) UNION ALL
                   (SELECT * FROM {table} t WHERE ({pending}) ORDER BY {position} DESC LIMIT 50000)) t
             WHERE {routing_key} IS NOT NULL LIMIT 1000";
-        let default = self.settings.broker.exchange.as_str().into();
+        let default = self.settings.default_exchange.as_str().into();
         let rows = self.run("destinations", |sql| sql.render(DESTINATIONS, &[]), &[default]).await?;
         rows.iter().map(|row| Fields::of(row).take()).collect()
     }
@@ -278,7 +278,7 @@ impl Store {
                 &[("candidates", &sql.candidates("true"))],
             )
         };
-        let default = self.settings.broker.exchange.as_str().into();
+        let default = self.settings.default_exchange.as_str().into();
         self.run("exchanges", build, &[default]).await?.iter().map(|row| Fields::of(row).take()).collect()
     }
 }

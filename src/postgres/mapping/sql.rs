@@ -53,13 +53,15 @@ impl<'a> Sql<'a> {
             holes["ordering_key"]
         );
         let streams = Literal::words(settings.streams.names.iter().map(String::as_str)).0;
-        let default_exchange = quoted(&settings.broker.exchange);
+        let default_exchange = quoted(&settings.default_exchange);
         holes.extend([
             ("files", format!("hashtextextended(concat_ws(' ', {}), 0)", files.join(", "))),
             ("key_hash", format!("hashtextextended({}, 0)", holes["ordering_key"])),
             (
                 "partition_key",
-                if settings.streams.names.is_empty() && settings.broker.key_header.is_empty() {
+                if settings.streams.names.is_empty()
+                    && settings.brokers.iter().all(|broker| broker.key_header.is_empty())
+                {
                     "NULL::text".into()
                 } else {
                     partition_key

@@ -68,7 +68,7 @@ impl Store {
             sql.render(include_str!("record_failures.sql"), &[("is_same", &is_same)])
         };
         let records = Value::from_iter(write.records.iter().map(to_json)).to_string();
-        let arguments = [records.as_str().into(), write.server.into(), self.settings.broker.exchange.as_str().into()];
+        let arguments = [records.as_str().into(), write.server.into(), self.settings.default_exchange.as_str().into()];
         let rows = self.run("record_failures", build, &arguments).await?;
         let mut fields = Fields::of_first(&rows)?;
         check_server(&mut fields, write.server)?;

@@ -176,7 +176,7 @@ impl Store {
             .or_else(|| json.or(hex).is_none().then(|| "payload: is null".into()));
         row.message = Message {
             message_id: message_id.unwrap_or_else(|| row.ticket.id.to_string()),
-            exchange: exchange.unwrap_or_else(|| self.settings.broker.exchange.clone()),
+            exchange: exchange.unwrap_or_else(|| self.settings.default_exchange.clone()),
             routing_key: routing_key.unwrap_or_default(),
             body_is_json: json.is_some(),
             body: match json {
