@@ -43,6 +43,15 @@ pub struct Ticket {
     pub version: Version,
 }
 
+/// Tells apart the outboxes that share a link, whose rows' ids may be the same. A lone outbox is 0.
+pub type Sender = u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PublishId {
+    pub sender: Sender,
+    pub row: RowId,
+}
+
 /// Rows of one lane go in order. A row without a key has a lane to itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum LaneId {
@@ -123,6 +132,7 @@ impl Message {
 pub struct Row {
     pub ticket: Ticket,
     pub key: Option<Key>,
+    pub broker: BrokerId,
     /// `None` for a row that goes over AMQP.
     pub track: Option<Track>,
     pub attempts: u32,
@@ -299,6 +309,8 @@ impl Reason {
     /// Those that an outbox's row can have.
     pub const ALL: [Self; 6] =
         [Self::Returned, Self::Nacked, Self::Rejected, Self::Invalid, Self::Timeout, Self::Unmarked];
+
+    pub const OF_DESTINATIONS: [Self; 4] = [Self::Nacked, Self::Rejected, Self::Timeout, Self::Unavailable];
 
     pub const OF_INBOX: [Self; 3] = [Self::Conflict, Self::Failed, Self::Abandoned];
 

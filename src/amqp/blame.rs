@@ -8,7 +8,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
-    message::{DestinationId, Failure, MILLISECOND, Micros, Outcome, Reason, Row, RowId, SECOND, Scope},
+    message::{DestinationId, Failure, MILLISECOND, Micros, Outcome, PublishId, Reason, Row, SECOND, Scope},
     outbox::sink::{Manner, Offer},
 };
 
@@ -66,7 +66,7 @@ enum Solo {
 }
 
 struct Trial {
-    id: RowId,
+    id: PublishId,
     since: Micros,
     exchange: DestinationId,
     route: DestinationId,
@@ -96,8 +96,8 @@ struct Connection {
     paused_until: Micros,
     isolating_since: Option<Micros>,
     /// A row that may close the connection, with nothing sent after it.
-    alone: Option<RowId>,
-    recalled: FxHashSet<RowId>,
+    alone: Option<PublishId>,
+    recalled: FxHashSet<PublishId>,
     hang_up_at: Option<Micros>,
 }
 
@@ -107,10 +107,10 @@ pub struct Blame {
     belief: Micros,
     connection: Connection,
     missing: FxHashMap<DestinationId, (Micros, String)>,
-    suspects: FxHashMap<RowId, Suspect>,
+    suspects: FxHashMap<PublishId, Suspect>,
     answers: u64,
     /// With `answers` at that time.
-    last_lost_alone: Option<(RowId, u64)>,
+    last_lost_alone: Option<(PublishId, u64)>,
     room_at: Option<Micros>,
 }
 
@@ -126,7 +126,7 @@ impl Blame {
     }
 
     /// `sent` must follow if the row is published.
-    pub fn place(&mut self, now: Micros, row: &Row, manner: Manner) -> Result<ChannelNumber, Offer> {
+    pub fn place(&mut self, now: Micros, id: PublishId, row: &Row, manner: Manner) -> Result<ChannelNumber, Offer> {
         let (connection, exchange) = (&self.connection, Scope::Exchange.destination_of(&row.message));
         if !connection.main_is_open || connection.hang_up_at.is_some() {
             return Err(Offer::Full);
@@ -137,7 +137,7 @@ impl Blame {
         if let Some((_, error)) = self.missing.get(&exchange).filter(|(until, _)| now < *until) {
             return Err(Offer::Refused(Failure::new(Reason::Rejected, error)));
         }
-        let suspect = self.suspects.get(&row.ticket.id);
+        let suspect = self.suspects.get(&id);
         let trials = || connection.trials().filter(|trial| trial.exchange == exchange);
         // One that is silent shows nothing, but several cannot all be waited for.
         let proven_at = || trials().nth(TRIALS - 1).map(|trial| trial.since + OBJECTION_TIME);
@@ -157,10 +157,10 @@ impl Blame {
         }
         if !(is_proven || manner.may_be_silent) {
             let route = Scope::Route.destination_of(&row.message);
-            match proven_at() {
-                Some(at) => return Err(self.put_off(at, Offer::Later)),
-                None if trials().any(|trial| trial.route == route) => return Err(Offer::Later),
-                None => {}
+            // A silent trial may be a replay's or another outbox's, of which this row's window learns nothing.
+            let of_route = trials().filter(|trial| trial.route == route).map(|trial| trial.since + 2 * OBJECTION_TIME);
+            if let Some(at) = proven_at().or(of_route.max().filter(|&at| now < at)) {
+                return Err(self.put_off(at, Offer::Later));
             }
         }
         let must_go_alone = suspect.is_some_and(Suspect::must_go_alone);
@@ -177,7 +177,7 @@ impl Blame {
         Ok(channel)
     }
 
-    pub fn sent(&mut self, now: Micros, row: &Row, channel: ChannelNumber, manner: Manner) {
+    pub fn sent(&mut self, now: Micros, id: PublishId, row: &Row, channel: ChannelNumber, manner: Manner) {
         let connection = &mut self.connection;
         if !manner.may_be_silent && now - std::mem::replace(&mut connection.last_active_at, now) > QUIET_SPELL {
             connection.paused_until = now + ALARM_WAIT;
@@ -186,7 +186,7 @@ impl Blame {
         if channel == MAIN {
             return connection.on_main += 1;
         }
-        let (id, message) = (row.ticket.id, &row.message);
+        let message = &row.message;
         if self.suspects.get(&id).is_some_and(Suspect::must_go_alone) {
             connection.alone = Some(id);
             (connection.paused_until, connection.isolating_since) = (now + OBJECTION_TIME, None);
@@ -196,7 +196,7 @@ impl Blame {
         connection.solos[channel - 1] = Solo::Busy(Trial { id, since: now, exchange, route, bytes });
     }
 
-    pub fn judge(&mut self, now: Micros, channel: ChannelNumber, id: RowId, fate: Fate) -> Outcome {
+    pub fn judge(&mut self, now: Micros, channel: ChannelNumber, id: PublishId, fate: Fate) -> Outcome {
         let connection = &mut self.connection;
         let is_closed = matches!(fate, Fate::ChannelClosed(..));
         let trial = if channel == MAIN {
@@ -249,7 +249,7 @@ impl Blame {
     }
 
     /// A silent queue can stop the broker from reading the connection, so the main channel is not enough.
-    pub fn recall(&mut self, now: Micros, ids: &[RowId]) {
+    pub fn recall(&mut self, now: Micros, ids: impl IntoIterator<Item = PublishId>) {
         let connection = &mut self.connection;
         connection.recalled.extend(ids);
         if connection.recalled_on_main() > 0 {
@@ -317,7 +317,7 @@ impl Blame {
         Err(Offer::Later)
     }
 
-    fn taken_in(&mut self, id: RowId, trial: Option<&Trial>) {
+    fn taken_in(&mut self, id: PublishId, trial: Option<&Trial>) {
         if !self.suspects.is_empty() {
             self.suspects.remove(&id);
         }
@@ -350,7 +350,7 @@ impl Blame {
 
     /// One loss is an outage. After two the row goes alone, and it is to blame if that fails twice
     /// although other rows have got through meanwhile. With none to show that, it is still an outage.
-    fn lost_with(&mut self, now: Micros, id: RowId) -> Outcome {
+    fn lost_with(&mut self, now: Micros, id: PublishId) -> Outcome {
         let (answers, was_alone) = (self.answers, self.connection.alone == Some(id));
         // Two rows in turn that each end a connection, with no answer between, are an outage too.
         let is_outage = was_alone
@@ -375,7 +375,7 @@ impl Blame {
         ))
     }
 
-    fn suspect(&mut self, id: RowId) -> &mut Suspect {
+    fn suspect(&mut self, id: PublishId) -> &mut Suspect {
         if self.suspects.len() >= MAX_SUSPECTS {
             self.suspects.clear();
         }

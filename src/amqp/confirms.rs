@@ -13,10 +13,10 @@ use lapin::{Channel, Confirmation, options::BasicPublishOptions};
 
 use super::{
     blame::Fate,
-    encode::{Envelope, row_id_in},
+    encode::{Envelope, publish_id_in},
     matcher::{Matcher, Number, Return},
 };
-use crate::message::RowId;
+use crate::message::PublishId;
 
 pub struct Confirms {
     channel: Arc<Channel>,
@@ -32,7 +32,7 @@ impl Confirms {
     }
 
     /// Messages reach the wire in the order of these calls.
-    pub fn publish(&mut self, id: RowId, envelope: Envelope, body: Vec<u8>) {
+    pub fn publish(&mut self, id: PublishId, envelope: Envelope, body: Vec<u8>) {
         let Envelope { exchange, routing_key, mandatory, properties } = envelope;
         let (channel, number) = (self.channel.clone(), self.matcher.publish(id));
         let confirm = async move {
@@ -51,7 +51,7 @@ impl Confirms {
     }
 
     /// Settles the fates that are certain. An error means that the channel is closed.
-    pub fn poll(&mut self, context: &mut Context<'_>, settle: impl FnMut(RowId, Fate)) -> lapin::Result<()> {
+    pub fn poll(&mut self, context: &mut Context<'_>, settle: impl FnMut(PublishId, Fate)) -> lapin::Result<()> {
         self.signal.outer.register(context.waker());
         let waker = Waker::from(self.signal.clone());
         let mut closed = Ok(());
@@ -74,7 +74,7 @@ impl Confirms {
         closed
     }
 
-    pub fn abandon(self) -> impl Iterator<Item = RowId> {
+    pub fn abandon(self) -> impl Iterator<Item = PublishId> {
         self.matcher.abandon()
     }
 }
@@ -82,7 +82,7 @@ impl Confirms {
 fn returned(confirmation: Confirmation) -> Option<Return> {
     let message = confirmation.take_message()?;
     let error = format!("returned by the broker: {} {}", message.reply_code, message.reply_text);
-    Some(Return { id: row_id_in(&message.properties), error })
+    Some(Return { id: publish_id_in(&message.properties), error })
 }
 
 #[derive(Default)]

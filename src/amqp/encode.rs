@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::headers;
 use crate::{
     config,
-    message::{Message, Row, RowId},
+    message::{Message, PublishId, Row, Sender},
 };
 
 pub const DEFAULT_FRAME_MAX: usize = 131_072;
@@ -31,12 +31,16 @@ pub struct Envelope {
 }
 
 /// The error names the field at fault.
-pub fn encode(row: &Row, broker: &config::Broker, frame_max: usize) -> Result<Envelope, String> {
+pub fn encode(row: &Row, sender: Sender, broker: &config::Broker, frame_max: usize) -> Result<Envelope, String> {
     row.check()?;
     let message = &row.message;
+    let app_id = match sender {
+        0 => format!("{APP_ID_PREFIX}{}", row.ticket.id),
+        _ => format!("{APP_ID_PREFIX}{}:{sender}", row.ticket.id),
+    };
     let mut properties = BasicProperties::default()
         .with_delivery_mode(PERSISTENT)
-        .with_app_id(format!("{APP_ID_PREFIX}{}", row.ticket.id).into())
+        .with_app_id(app_id.into())
         .with_message_id(message.message_id.as_str().into());
 
     type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
@@ -82,8 +86,10 @@ pub fn encode(row: &Row, broker: &config::Broker, frame_max: usize) -> Result<En
     })
 }
 
-pub(super) fn row_id_in(properties: &BasicProperties) -> Option<RowId> {
-    properties.app_id().as_ref()?.as_str().strip_prefix(APP_ID_PREFIX)?.parse().ok()
+pub(super) fn publish_id_in(properties: &BasicProperties) -> Option<PublishId> {
+    let numbers = properties.app_id().as_ref()?.as_str().strip_prefix(APP_ID_PREFIX)?;
+    let (row, sender) = numbers.split_once(':').unwrap_or((numbers, "0"));
+    Some(PublishId { sender: sender.parse().ok()?, row: row.parse().ok()? })
 }
 
 impl Envelope {

@@ -27,11 +27,11 @@ use super::{
 };
 use crate::{
     config,
-    message::{RowId, Scope},
+    message::{PublishId, Scope},
 };
 
 pub enum LinkEvent {
-    Fate(ChannelNumber, RowId, Fate),
+    Fate(ChannelNumber, PublishId, Fate),
     Opened(ChannelNumber),
     /// The broker's reason for blocking publishers, or `None` when it stops.
     Blocked(Option<String>),
@@ -73,7 +73,7 @@ impl Link {
         self.frame_max
     }
 
-    pub fn publish(&mut self, channel: ChannelNumber, id: RowId, envelope: Envelope, body: Vec<u8>) {
+    pub fn publish(&mut self, channel: ChannelNumber, id: PublishId, envelope: Envelope, body: Vec<u8>) {
         let ChannelState::Open(confirms) = &mut self.channels[channel] else { unreachable!("the channel is open") };
         confirms.publish(id, envelope, body);
     }

@@ -15,29 +15,29 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::blame::Fate;
-use crate::message::RowId;
+use crate::message::PublishId;
 
 /// Counts the channel's publishes, as the delivery tag does.
 pub type Number = u64;
 
 pub struct Return {
     /// The row that the returned message names.
-    pub id: Option<RowId>,
+    pub id: Option<PublishId>,
     pub error: String,
 }
 
 #[derive(Default)]
 pub struct Matcher {
     published: Number,
-    unresolved: BTreeMap<Number, RowId>,
+    unresolved: BTreeMap<Number, PublishId>,
     /// Acked publishes, each with the number up to which every confirm must resolve first.
-    acked: Vec<(RowId, Number)>,
-    nacked: Vec<RowId>,
-    returns: FxHashMap<RowId, String>,
+    acked: Vec<(PublishId, Number)>,
+    nacked: Vec<PublishId>,
+    returns: FxHashMap<PublishId, String>,
 }
 
 impl Matcher {
-    pub fn publish(&mut self, id: RowId) -> Number {
+    pub fn publish(&mut self, id: PublishId) -> Number {
         self.published += 1;
         self.unresolved.insert(self.published, id);
         self.published
@@ -52,7 +52,7 @@ impl Matcher {
     }
 
     /// Call it only when no resolved confirm is left to look at.
-    pub fn take_certain(&mut self, mut settle: impl FnMut(RowId, Fate)) {
+    pub fn take_certain(&mut self, mut settle: impl FnMut(PublishId, Fate)) {
         for id in self.nacked.drain(..) {
             self.returns.remove(&id);
             settle(id, Fate::Nacked);
@@ -69,7 +69,7 @@ impl Matcher {
     }
 
     /// The publishes that have no fate yet.
-    pub fn abandon(self) -> impl Iterator<Item = RowId> {
+    pub fn abandon(self) -> impl Iterator<Item = PublishId> {
         self.acked.into_iter().map(|(id, _)| id).chain(self.nacked).chain(self.unresolved.into_values())
     }
 }

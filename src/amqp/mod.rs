@@ -7,6 +7,7 @@ mod consumer;
 mod decode;
 mod definitions;
 mod encode;
+mod fairness;
 mod headers;
 mod link;
 mod matcher;
@@ -19,8 +20,9 @@ pub use self::{
     consumer::{Consumer, Incoming},
     definitions::Definitions,
     encode::{APP_ID_PREFIX, DEFAULT_FRAME_MAX, encode, headers_of, key_header},
+    fairness::Cap,
     link::Link,
-    publisher::{Notice, Publisher},
+    publisher::{News, Publisher},
     token::next_token,
     topology::{Inspection, declare_topology, exchange_exists, inspect, is_stream},
 };

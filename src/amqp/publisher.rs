@@ -1,49 +1,87 @@
 //! The AMQP sink: a link, while there is one, and the blame, which outlives it.
 
-use std::{sync::Arc, task::Context};
+use std::task::Context;
 
 use super::{
     blame::{Blame, Fate, MAIN, Order},
     encode::encode,
+    fairness::{Cap, Fairness},
     link::{Link, LinkEvent},
 };
 use crate::{
-    config::Settings,
-    message::{Failure, Micros, Reason, Row, RowId, micros},
-    outbox::{
-        Event, SinkState,
-        sink::{Manner, Offer, Sink},
-    },
+    config,
+    message::{Failure, Micros, Outcome, PublishId, Reason, Row, RowId, Sender},
+    outbox::sink::{Manner, Offer},
 };
 
-/// What the operator, or whoever dials the broker, needs to know.
-pub enum Notice {
+pub enum News {
+    Settled(PublishId, Outcome),
+    /// A row of this outbox that was put off may go now.
+    HasRoom(Sender),
+    /// The broker's reason for blocking publishers, or `None` when it stops.
     Blocked(Option<String>),
     /// The link is gone: by a fault with this error, or else to get away from a silent queue.
     Ended(Option<String>),
 }
 
 pub struct Publisher {
-    settings: Arc<Settings>,
     link: Option<Link>,
     blame: Blame,
+    /// `None` for a lone outbox, whose own window is all there is.
+    fairness: Option<Fairness>,
     happened: Vec<LinkEvent>,
 }
 
 impl Publisher {
-    pub fn new(settings: Arc<Settings>) -> Self {
-        let blame = Blame::new(micros(settings.retry.initial_backoff));
-        Self { settings, link: None, blame, happened: Vec::new() }
+    pub fn new(initial_backoff: Micros, shared_cap: Option<Cap>) -> Self {
+        Self {
+            link: None,
+            blame: Blame::new(initial_backoff),
+            fairness: shared_cap.map(Fairness::new),
+            happened: Vec::new(),
+        }
     }
 
-    pub fn attach(&mut self, now: Micros, link: Link, events: &mut Vec<Event>) {
+    pub fn attach(&mut self, now: Micros, link: Link) {
         self.link = Some(link);
         self.blame.connected(now);
-        events.push(Event::Sink(SinkState::Up));
     }
 
-    pub fn recall(&mut self, now: Micros, ids: &[RowId]) {
-        self.blame.recall(now, ids);
+    pub fn offer(
+        &mut self,
+        now: Micros,
+        sender: Sender,
+        broker: &config::Broker,
+        row: &mut Row,
+        manner: Manner,
+    ) -> Offer {
+        let Some(link) = &mut self.link else { return Offer::Full };
+        let (id, bytes) = (PublishId { sender, row: row.ticket.id }, row.message.body.len());
+        let has_room = self.fairness.as_ref().is_none_or(|fairness| fairness.has_room(sender, bytes));
+        let channel = match if has_room { self.blame.place(now, id, row, manner) } else { Err(Offer::OverCap) } {
+            Ok(channel) => channel,
+            Err(offer) => {
+                self.fairness.iter_mut().for_each(|fairness| fairness.put_off(sender));
+                return offer;
+            }
+        };
+        match encode(row, sender, broker, link.frame_max()) {
+            Ok(envelope) => {
+                self.blame.sent(now, id, row, channel, manner);
+                self.fairness.iter_mut().for_each(|fairness| fairness.sent(id, bytes));
+                link.publish(channel, id, envelope, std::mem::take(&mut row.message.body));
+                Offer::Taken { is_apart: channel != MAIN }
+            }
+            Err(error) => Offer::Refused(Failure::new(Reason::Invalid, error)),
+        }
+    }
+
+    pub fn has_others_than(&self, sender: Sender) -> bool {
+        self.fairness.as_ref().is_some_and(|fairness| fairness.has_others(sender))
+    }
+
+    pub fn recall(&mut self, now: Micros, sender: Sender, rows: &[RowId]) {
+        self.blame.recall(now, rows.iter().map(|&row| PublishId { sender, row }));
     }
 
     /// Poll then too.
@@ -51,27 +89,22 @@ impl Publisher {
         self.blame.next_deadline().filter(|_| self.link.is_some())
     }
 
-    /// Adds what the outbox must hear of.
-    pub fn poll(&mut self, now: Micros, context: &mut Context<'_>, events: &mut Vec<Event>) -> Option<Notice> {
-        let mut notice = None;
+    pub fn poll(&mut self, now: Micros, context: &mut Context<'_>, news: &mut Vec<News>) {
         let error = loop {
-            let polled = self.link.as_mut()?.poll(context, &mut self.happened);
-            notice = self.judge(now, events).or(notice);
-            match polled.map(|()| self.blame.next_order(now)) {
-                Err(error) => break Some(error),
-                Ok(Some(Order::HangUp)) => break None,
-                Ok(Some(Order::Open(channel))) => self.link.as_mut()?.open_channel(channel, &mut self.happened),
-                Ok(None) => {
-                    events.extend(self.blame.take_room(now).then_some(Event::SinkHasRoom));
-                    return notice;
-                }
+            let Some(link) = &mut self.link else { return };
+            let polled = link.poll(context, &mut self.happened);
+            self.judge(now, news);
+            match (polled.map(|()| self.blame.next_order(now)), &mut self.link) {
+                (Err(error), _) => break Some(error),
+                (Ok(Some(Order::HangUp)), _) => break None,
+                (Ok(Some(Order::Open(channel))), Some(link)) => link.open_channel(channel, &mut self.happened),
+                _ => return self.tell_of_room(now, news),
             }
         };
         let fate = if error.is_some() { Fate::ConnectionLost } else { Fate::Abandoned };
-        self.link.take()?.end(&fate, &mut self.happened);
-        self.judge(now, events);
-        events.push(Event::Sink(SinkState::Down));
-        Some(Notice::Ended(error))
+        self.link.take().into_iter().for_each(|link| link.end(&fate, &mut self.happened));
+        self.judge(now, news);
+        news.push(News::Ended(error));
     }
 
     pub async fn close(self) {
@@ -80,38 +113,26 @@ impl Publisher {
         }
     }
 
-    fn judge(&mut self, now: Micros, events: &mut Vec<Event>) -> Option<Notice> {
-        let mut notice = None;
+    fn tell_of_room(&mut self, now: Micros, news: &mut Vec<News>) {
+        match (self.blame.take_room(now), &mut self.fairness) {
+            (true, None) => news.push(News::HasRoom(0)),
+            (has_room, Some(fairness)) if has_room || !news.is_empty() => {
+                news.extend(fairness.take_waiting().into_iter().map(News::HasRoom));
+            }
+            _ => {}
+        }
+    }
+
+    fn judge(&mut self, now: Micros, news: &mut Vec<News>) {
         for event in self.happened.drain(..) {
             match event {
                 LinkEvent::Fate(channel, id, fate) => {
-                    events.push(Event::Settled(id, self.blame.judge(now, channel, id, fate)));
+                    self.fairness.iter_mut().for_each(|fairness| fairness.settled(id));
+                    news.push(News::Settled(id, self.blame.judge(now, channel, id, fate)));
                 }
                 LinkEvent::Opened(channel) => self.blame.opened(now, channel),
-                LinkEvent::Blocked(reason) => {
-                    events.push(Event::Sink(if reason.is_some() { SinkState::Blocked } else { SinkState::Up }));
-                    notice = Some(Notice::Blocked(reason));
-                }
+                LinkEvent::Blocked(reason) => news.push(News::Blocked(reason)),
             }
-        }
-        notice
-    }
-}
-
-impl Sink for Publisher {
-    fn offer(&mut self, now: Micros, row: &mut Row, manner: Manner) -> Offer {
-        let Some(link) = &mut self.link else { return Offer::Full };
-        let channel = match self.blame.place(now, row, manner) {
-            Ok(channel) => channel,
-            Err(offer) => return offer,
-        };
-        match encode(row, self.settings.main_broker(), link.frame_max()) {
-            Ok(envelope) => {
-                self.blame.sent(now, row, channel, manner);
-                link.publish(channel, row.ticket.id, envelope, std::mem::take(&mut row.message.body));
-                Offer::Taken { is_apart: channel != MAIN }
-            }
-            Err(error) => Offer::Refused(Failure::new(Reason::Invalid, error)),
         }
     }
 }

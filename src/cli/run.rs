@@ -101,16 +101,20 @@ async fn preview(settings: Arc<Settings>, limit: usize) -> Result<()> {
 
 fn as_sent(row: &Row, settings: &Settings) -> serde_json::Value {
     let name = if row.message.exchange.is_empty() { &row.message.routing_key } else { &row.message.exchange };
+    let broker = &settings.brokers[settings.broker_of(&row.message.exchange)];
     let as_streamed = if settings.streams.names.contains(name) {
         stream::encode(row, settings.main_broker(), &mut Vec::new())
     } else {
         Ok(())
     };
-    match as_streamed.and_then(|()| encode(row, settings.main_broker(), DEFAULT_FRAME_MAX)) {
+    match as_streamed.and_then(|()| encode(row, 0, broker, DEFAULT_FRAME_MAX)) {
         Ok(envelope) => {
             let mut report = envelope.to_json();
             report["body"] = clipped(&String::from_utf8_lossy(&row.message.body), PREVIEW_BODY_BYTES).into();
             report["body_bytes"] = row.message.body.len().into();
+            if settings.brokers.len() > 1 {
+                report["broker"] = broker.name.as_str().into();
+            }
             report
         }
         Err(error) => json!({ "state": "dead", "error": error }),

@@ -34,6 +34,7 @@ pub struct Arguments {
 
 /// What may keep any row waiting.
 struct Circumstances {
+    settings: Arc<Settings>,
     orders: Orders,
     replicas: Vec<Replica>,
 }
@@ -73,7 +74,11 @@ pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()
 }
 
 async fn explained(store: &mut Store, rows: Vec<FoundRow>) -> Result<Vec<Value>> {
-    let circumstances = Circumstances { orders: store.orders().await?, replicas: store.roster().await? };
+    let circumstances = Circumstances {
+        settings: store.settings.clone(),
+        orders: store.orders().await?,
+        replicas: store.roster().await?,
+    };
     let ids: Vec<RowId> = rows.iter().filter_map(|row| row.id).collect();
     let (details, owed) = (store.describe_rows(&ids).await?, store.replays_that_owe(&ids).await?);
     let mut reports = Vec::new();
@@ -125,9 +130,21 @@ impl Circumstances {
                 let shut = all_shut.find(|shut| shut.covers(exchange, routing_key));
                 let shut = shut.map(|shut| format!("{shut} is shut ({}); {}", shut.reason, shut.cure()));
                 let failure = failure.map(|failure| format!("{failure}; it is tried again at {next}"));
-                self.orders.pause_of(exchange).map(ToString::to_string).or(shut).or(failure)?
+                self.orders
+                    .pause_of(exchange)
+                    .map(ToString::to_string)
+                    .or(self.broker_problem(exchange))
+                    .or(shut)
+                    .or(failure)?
             }
         })
+    }
+
+    fn broker_problem(&self, exchange: &str) -> Option<String> {
+        let name = &self.settings.brokers[self.settings.broker_of(exchange)].name;
+        let mut owners = self.replicas.iter().filter(|replica| replica.slots != 0);
+        let problem = owners.find_map(|replica| replica.report.broker_problems.get(name))?;
+        Some(format!("it is for the broker {name}: {problem}"))
     }
 
     async fn row_ahead(&self, store: &mut Store, row: &FoundRow) -> Result<Option<(FoundRow, Option<String>)>> {

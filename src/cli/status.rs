@@ -86,10 +86,14 @@ fn print_text(
             "DOWN"
         } else if replica.is_blocked {
             "BLOCKED"
+        } else if !replica.broker_problems.is_empty() {
+            "NOT ALL"
         } else {
             "up"
         };
-        [replica.name.clone(), partitions, broker.into(), shortened(replica.problem.as_deref(), 160)]
+        let of_brokers = replica.broker_problems.iter().map(|(name, problem)| format!("{name}: {problem}"));
+        let problem = replica.problem.clone().or_else(|| of_brokers.reduce(|all, next| format!("{all}; {next}")));
+        [replica.name.clone(), partitions, broker.into(), shortened(problem.as_deref(), 160)]
     };
     match replicas {
         [] if has_intake => print("No relay runs the outbox.")?,

@@ -1,12 +1,13 @@
 //! The probes, the metrics and the status page, all from memory and on a thread of their own.
 
+mod problems;
 mod status;
 
 use std::{collections::VecDeque, convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use http_body_util::{Empty, Full};
-use hyper::{Method, Request, Response, StatusCode, body::Bytes, server::conn::http1, service::service_fn};
+use hyper::{Method, Request, Response, StatusCode, Uri, body::Bytes, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -61,7 +62,7 @@ async fn accept(listener: TcpListener, name: Arc<str>, telemetry: Arc<Telemetry>
         }
         let (name, telemetry) = (name.clone(), telemetry.clone());
         let service = service_fn(move |request: Request<_>| {
-            std::future::ready(Ok::<_, Infallible>(respond(request.method(), request.uri().path(), &name, &telemetry)))
+            std::future::ready(Ok::<_, Infallible>(respond(request.method(), request.uri(), &name, &telemetry)))
         });
         let serving = http1::Builder::new()
             .keep_alive(false)
@@ -71,22 +72,29 @@ async fn accept(listener: TcpListener, name: Arc<str>, telemetry: Arc<Telemetry>
     }
 }
 
-fn respond(method: &Method, path: &str, name: &str, telemetry: &Telemetry) -> Response<Full<Bytes>> {
+fn respond(method: &Method, uri: &Uri, name: &str, telemetry: &Telemetry) -> Response<Full<Bytes>> {
     let verdict = |is_well, problem: &'static str| match is_well {
         true => (StatusCode::OK, TEXT, Bytes::from("ok\n")),
         false => (StatusCode::SERVICE_UNAVAILABLE, TEXT, problem.into()),
     };
-    let (status, content_type, body) = match path {
+    let (status, content_type, body) = match uri.path() {
         _ if method != Method::GET && method != Method::HEAD => {
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "read-only\n".into())
         }
         "/healthz" => verdict(telemetry.is_alive(), "the main loop is stuck\n"),
-        "/readyz" => verdict(telemetry.is_ready(), "rows cannot be published; see /\n"),
-        "/metrics" => (StatusCode::OK, prometheus::TEXT_FORMAT, telemetry.metrics.text().into()),
+        "/readyz" => verdict(telemetry.board().is_ready(), "rows cannot be published; see /\n"),
+        "/metrics" => (StatusCode::OK, prometheus::TEXT_FORMAT, telemetry.metrics_text().into()),
         "/" => (StatusCode::OK, "text/html; charset=utf-8", include_str!("page.html").into()),
         "/page.css" => (StatusCode::OK, "text/css", include_str!("page.css").into()),
         "/page.js" => (StatusCode::OK, "text/javascript; charset=utf-8", include_str!("page.js").into()),
-        "/status.json" => (StatusCode::OK, "application/json", status::report(name, telemetry).to_string().into()),
+        "/status.json" => {
+            let mut query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+            let outbox = query.find(|(name, _)| name == "outbox").unwrap_or_default().1;
+            match status::report(name, telemetry, &outbox) {
+                Some(report) => (StatusCode::OK, "application/json", report.to_string().into()),
+                None => (StatusCode::NOT_FOUND, TEXT, "no such outbox\n".into()),
+            }
+        }
         _ => (StatusCode::NOT_FOUND, TEXT, "not found\n".into()),
     };
     Response::builder()

@@ -44,13 +44,16 @@ function plot(title, values, format, cap) {
 
 function showVerdict(isGood, verdict, details, oldest) {
   byId("banner").className = isGood ? "good" : "bad";
-  byId("verdict").textContent = verdict;
+  const outbox = new URLSearchParams(location.search).get("outbox");
+  byId("verdict").textContent = outbox ? `${outbox}: ${verdict}` : verdict;
   byId("details").textContent = details;
   byId("oldest").textContent = oldest;
   document.title = `${verdict} · outbox-relay`;
 }
 
-function showPlots({ history, unconfirmed_limit }) {
+function showPlots({ history, unconfirmed_limit, outbox }) {
+  // They are of the whole process.
+  if (outbox) return;
   const rates = history.slice(1).map((sample, index) => {
     const before = history[index];
     return (sample.published_total - before.published_total) / (sample.uptime_seconds - before.uptime_seconds);
@@ -73,6 +76,24 @@ function showCounts({ counts, estimated }) {
   byId("counts").replaceChildren(...names.map(tile));
 }
 
+let shownOutboxes = "";
+function showOutboxes({ outboxes, unlisted_outboxes, outboxes_elsewhere, is_inbox_only }) {
+  // Redrawing would take a link away from under the pointer.
+  if (!outboxes || is_inbox_only || JSON.stringify([outboxes, outboxes_elsewhere]) === shownOutboxes) return;
+  shownOutboxes = JSON.stringify([outboxes, outboxes_elsewhere]);
+  byId("many").hidden = false;
+  const line = ({ outbox, duty, problem, counts, oldest_age_seconds }) =>
+    row(
+      Object.assign(element("a", "", outbox), { href: `?${new URLSearchParams({ outbox })}` }),
+      ...["pending", "retrying", "held", "dead"].map((name) => count(counts[name])),
+      oldest_age_seconds ? age(oldest_age_seconds) : "–",
+      state(!problem, problem ?? duty),
+    );
+  byId("outboxes").replaceChildren(...outboxes.map(line));
+  const others = [unlisted_outboxes && `${count(unlisted_outboxes)} more`, outboxes_elsewhere && `${count(outboxes_elsewhere)} with other replicas`];
+  byId("others").textContent = others.filter(Boolean).join(", and ");
+}
+
 function showInbox({ inbox, is_inbox_only }) {
   byId("inbox").hidden = inbox.length === 0;
   for (const part of ["plots", "publishing"]) byId(part).style.display = is_inbox_only ? "none" : "";
@@ -86,21 +107,21 @@ function showInbox({ inbox, is_inbox_only }) {
   byId("queues").replaceChildren(...inbox.map(line));
 }
 
-function showPauses({ pauses }) {
+function showPauses({ pauses = [] }) {
   byId("paused").hidden = pauses.length === 0;
   const line = ({ exchange, paused_by, paused_at, reason }) =>
     row(exchange === null ? "(all)" : exchange || "(default)", paused_by, new Date(paused_at).toLocaleString(), reason ?? "–");
   byId("pauses").replaceChildren(...pauses.map(line));
 }
 
-function showReplays({ replays }) {
+function showReplays({ replays = [] }) {
   byId("replaying").hidden = replays.length === 0;
   const line = ({ number, to_queue, sent, left, failed_id }) =>
     row(number, to_queue ?? "–", count(sent), count(left), failed_id === null ? "–" : `row ${failed_id} fails; see outbox-relay replay list`);
   byId("replays").replaceChildren(...replays.map(line));
 }
 
-function showShut({ shut }) {
+function showShut({ shut = [] }) {
   byId("shut").hidden = shut.length === 0;
   const line = ({ destination: { exchange, routing_key, reason }, waiting, cure }) =>
     row(exchange || "(default)", routing_key ?? "(all)", reason, waiting === null ? "–" : count(waiting), `${cure}; its rows then go by themselves`);
@@ -108,7 +129,7 @@ function showShut({ shut }) {
 }
 
 let shownFailures = "";
-function showFailures({ failures }) {
+function showFailures({ failures = [] }) {
   // Redrawing would take away a command that someone is selecting.
   if (JSON.stringify(failures) === shownFailures) return;
   shownFailures = JSON.stringify(failures);
@@ -127,10 +148,14 @@ function showFailures({ failures }) {
 
 function showLinks(status) {
   const { database, broker, ...others } = status.errors;
-  const blocked = status.blocked_reason && `blocked: ${status.blocked_reason}`;
+  const link = ({ name, error, blocked_reason, address }) =>
+    row(
+      status.brokers.length > 1 ? `broker ${name}` : "broker",
+      state(!error && !blocked_reason, error ?? (blocked_reason ? `blocked: ${blocked_reason}` : `up, at ${address}`)),
+    );
   byId("links").replaceChildren(
-    row("database", state(!database, database ?? "up")),
-    row("broker", state(!broker && !blocked, broker ?? blocked ?? `up, at ${status.broker_address}`)),
+    ...(others.watching ? [] : [row("database", state(!database, database ?? "up"))]),
+    ...status.brokers.map(link),
     ...(status.wakeups ? [row("wake-up", status.wakeups)] : []),
     ...Object.entries(others).map(([job, error]) => row(job, state(false, error))),
   );
@@ -140,23 +165,26 @@ function showLinks(status) {
       partitions.length ? `partition ${partitions.join(", ")}` : "standing by",
       state(has_broker && !problem, problem ?? (has_broker ? "has a broker" : "no broker")),
     );
-  byId("replicas").replaceChildren(...status.replicas.map(line));
+  byId("roster").hidden = !status.replicas?.length;
+  byId("replicas").replaceChildren(...(status.replicas ?? []).map(line));
 }
 
 function show(status) {
   const [worst, ...rest] = status.problems;
-  const seconds = status.history.at(-1)?.oldest_age_seconds ?? 0;
+  const seconds = status.oldest_age_seconds;
   const oldest = !status.counts && !seconds ? "–" : seconds ? age(seconds) : "none";
   if (worst) showVerdict(false, worst, rest.join(" · "), oldest);
-  else if (status.is_active) showVerdict(true, "All is well", "Both links are up and no row is failing.", oldest);
+  else if (status.is_active) showVerdict(true, "All is well", "The links are up and no row is failing.", oldest);
   else showVerdict(true, "Standing by", "Another replica is at work; its page has the counts.", oldest);
-  byId("identity").textContent = `outbox-relay ${status.version} · ${status.name}`;
-  for (const part of [showCounts, showPlots, showInbox, showPauses, showReplays, showShut, showFailures, showLinks]) part(status);
+  byId("identity").textContent = `outbox-relay ${status.version} · ${status.name}${status.outbox ? ` · ${status.outbox}` : ""}`;
+  byId("all").hidden = !status.outbox;
+  for (const part of [showCounts, showPlots, showOutboxes, showInbox, showPauses, showReplays, showShut, showFailures, showLinks]) part(status);
 }
 
 async function refresh() {
   try {
-    const response = await fetch("status.json", { signal: AbortSignal.timeout(5000) });
+    const response = await fetch(`status.json${location.search}`, { signal: AbortSignal.timeout(5000) });
+    if (response.status === 404) location.replace(".");
     show(await response.json());
   } catch {
     showVerdict(false, "The relay is not answering", "What is below is the last that it said.", "–");

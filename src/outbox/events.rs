@@ -1,11 +1,11 @@
 //! What the driver tells the outbox, and what it is asked to do.
 
 use super::{
-    Call, Hints, Owed, Read, Renewal, ReplayStep, Reply, SinkState, Sweep, Write, Written,
+    Call, Hints, LinkState, Owed, Read, Renewal, ReplayStep, Reply, Sweep, Write, Written,
     share::Slots,
     streams::{Answer, Doubt, News, Order, Step},
 };
-use crate::message::{Failure, Micros, Outcome, Row, RowId};
+use crate::message::{BrokerId, Failure, Micros, Outcome, Row, RowId};
 
 /// `None` in an answer means that the database failed to give one.
 pub enum Event {
@@ -17,7 +17,7 @@ pub enum Event {
     Numbers(Option<Answer>),
     Stream(News),
     Settled(RowId, Outcome),
-    Sink(SinkState),
+    Link(BrokerId, LinkState),
     /// A row that the sink put off may go now.
     SinkHasRoom,
     Inserted,
@@ -41,7 +41,7 @@ pub enum Action {
     Numbers(Step),
     Stream(Order),
     /// The sink is to give up on these publishes, as silent.
-    Recall(Vec<RowId>),
+    Recall(BrokerId, Vec<RowId>),
     /// The producers may be spared their wake-ups for a moment.
     Hush,
     /// This replica now publishes these slots.

@@ -12,6 +12,7 @@
 //! out each `Action`, and sleeps until `next_deadline`.
 
 mod backoff;
+mod brokers;
 mod events;
 mod lease;
 mod orders;
@@ -29,6 +30,7 @@ use std::collections::VecDeque;
 
 pub use self::{
     backoff::{Backoff, RECONNECT},
+    brokers::{Broker, Brokers, LinkHealth, LinkState},
     events::{Action, Ending, Event, Settled},
     lease::{Call, LEASE, Renewal, share},
     orders::{Orders, Pause},
@@ -38,7 +40,6 @@ pub use self::{
     },
     replays::{Owed, ReplayNumber, ReplayStep},
     settler::{Mark, Record, Write, Written},
-    sink::SinkState,
 };
 use self::{
     lease::{Lease, Tenure},
@@ -46,12 +47,12 @@ use self::{
     reader::{Finding, Reader},
     replays::Replays,
     settler::Settler,
-    share::{FIRST_SLOT, Slots},
-    sink::{Shared, Sink, SinkHealth},
+    share::{FIRST_SLOT, Reach, Slots},
+    sink::{Shared, Sink},
     streams::{Encoder, Fork, Streams},
-    window::{Blame, Effect, Wanted, Window},
+    window::{Blame, Effect, Link, Wanted, Window},
 };
-use crate::message::{Micros, Outcome, Row, RowId, SECOND, Shut};
+use crate::message::{MAIN_BROKER, Micros, Outcome, Row, RowId, SECOND, Shut};
 
 /// How long `--until-empty` waits for a server. The daemon waits for ever.
 pub const ONE_SHOT_PATIENCE: Micros = 30 * SECOND;
@@ -67,7 +68,7 @@ pub struct Outbox {
     tenure: Tenure,
     orders: Orders,
     stopped_for: Vec<PauseNumber>,
-    sink: SinkHealth,
+    brokers: Brokers,
     /// Whether the last renewal named other replicas, if it worked.
     has_company: Option<bool>,
     nothing_is_pending: bool,
@@ -77,9 +78,9 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(policy: Policy, streams: &[String], encoder: Encoder, seed: u64) -> Self {
+    pub fn new(policy: Policy, brokers: Brokers, streams: &[String], encoder: Encoder, seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
-        Self {
+        let mut outbox = Self {
             policy,
             reader: Reader::new(policy, random.u64(..)),
             window: Window::new(policy, random.u64(..)),
@@ -90,13 +91,15 @@ impl Outbox {
             tenure: Tenure::default(),
             orders: Orders::default(),
             stopped_for: Vec::new(),
-            sink: SinkHealth::default(),
+            brokers,
             has_company: None,
             nothing_is_pending: false,
             worked_at: 0,
             ending: Ending::Stopped,
             actions: VecDeque::new(),
-        }
+        };
+        outbox.follow_links(0);
+        outbox
     }
 
     pub fn handle(&mut self, now: Micros, event: Event) {
@@ -113,22 +116,19 @@ impl Outbox {
                 self.assign_replays();
             }
             Event::Replayed(mut owed) => {
-                owed.iter_mut().flat_map(|owed| &mut owed.rows).for_each(|row| self.streams.assign_track(row));
+                owed.iter_mut().flat_map(|owed| &mut owed.rows).for_each(|row| self.address(row));
                 self.replays.stepped(now, self.tenure.server, owed);
             }
             Event::Numbers(answer) => self.streams.answered(now, answer),
             Event::Stream(news) => self.streams.hear(now, news),
             Event::Settled(id, outcome) => {
-                self.sink.settled(&outcome);
+                let broker = self.window.flights().broker_of(id).or_else(|| self.replays.flights().broker_of(id));
+                self.brokers.health(broker.expect("each publish has one outcome")).settled(&outcome);
                 self.settle(now, id, outcome);
             }
-            Event::Sink(state) => {
-                if self.sink.state() == SinkState::Blocked {
-                    self.window.unblocked(now);
-                    self.replays.unblocked(now);
-                }
-                self.sink.change(now, state);
-                self.window.sink_has_room();
+            Event::Link(broker, state) => {
+                self.brokers.health(broker).change(now, state);
+                self.follow_links(now);
             }
             Event::SinkHasRoom => self.window.sink_has_room(),
             Event::Inserted => self.reader.wake(),
@@ -150,14 +150,10 @@ impl Outbox {
     pub fn advance(&mut self, now: Micros, sink: &mut impl Sink) {
         self.end_one_shot(now);
         self.follow_lease(now);
-        self.streams.advance(now, self.tenure, self.sink.state() != SinkState::Down);
+        self.streams.advance(now, self.tenure, self.brokers.health(MAIN_BROKER).state() != LinkState::Down);
         self.pass_on(now);
-        if self.sink.state() == SinkState::Up {
-            let mut silent = [self.window.watch(now), self.replays.watch(now)].concat();
-            if !silent.is_empty() {
-                self.streams.recall(now, &mut silent);
-            }
-            self.actions.extend((!silent.is_empty()).then_some(Action::Recall(silent)));
+        if self.brokers.up() != 0 {
+            self.recall_silent(now, sink);
             // A row that a stream has already is settled at once, which frees the next of its lane.
             self.publish(now, sink);
             while self.pass_on(now) {
@@ -201,8 +197,9 @@ impl Outbox {
     pub fn next_deadline(&self, now: Micros) -> Option<Micros> {
         let deadlines = [
             self.reader.next_deadline(now, self.window.is_laden()),
-            self.window.flights().watch_at().filter(|_| self.sink.state() == SinkState::Up),
-            self.replays.flights().watch_at().filter(|_| self.sink.state() == SinkState::Up),
+            self.window.flights().watch_at(),
+            self.window.review_at().filter(|_| !self.settler.is_failing()),
+            self.replays.flights().watch_at(),
             self.replays.step_due_at(),
             self.streams.next_deadline(),
             self.window.next_wanted_at().filter(|_| self.reader.has_appetite()),
@@ -216,8 +213,8 @@ impl Outbox {
         self.lease.partitions(now)
     }
 
-    pub fn sink_is_flapping(&self, now: Micros) -> bool {
-        self.sink.is_flapping(now)
+    pub fn reach(&self, now: Micros) -> Reach {
+        self.brokers.reach(now)
     }
 
     pub fn a_stream_is_failing(&self) -> bool {
@@ -250,6 +247,30 @@ impl Outbox {
 
     pub fn database_time(&self, now: Micros) -> Micros {
         self.reader.database_time(now)
+    }
+
+    fn address(&self, row: &mut Row) {
+        self.brokers.assign(row);
+        if row.broker == MAIN_BROKER {
+            self.streams.assign_track(row);
+        }
+    }
+
+    fn follow_links(&mut self, now: Micros) {
+        self.window.set_up(now, self.brokers.up());
+        self.replays.set_up(now, self.brokers.up());
+    }
+
+    fn recall_silent(&mut self, now: Micros, sink: &impl Sink) {
+        let is_up = |(_, broker): &(_, &Broker)| broker.health.state() == LinkState::Up;
+        for (broker, &Broker { confirm_timeout, .. }) in self.brokers.0.iter().enumerate().filter(is_up) {
+            let link = Link { broker, confirm_timeout, is_shared: sink.is_shared(broker) };
+            let mut silent = [self.window.watch(now, link), self.replays.watch(now, link)].concat();
+            if !silent.is_empty() {
+                self.streams.recall(now, &mut silent);
+            }
+            self.actions.extend((!silent.is_empty()).then_some(Action::Recall(broker, silent)));
+        }
     }
 
     /// Live rows go first.
@@ -285,7 +306,7 @@ impl Outbox {
         if let Reply::Page(page) = &mut reply {
             for found in &mut page.rows {
                 if let Standing::Due(row) = &mut found.standing {
-                    self.streams.assign_track(row);
+                    self.address(row);
                 }
             }
         }
@@ -303,7 +324,7 @@ impl Outbox {
     }
 
     fn settle(&mut self, now: Micros, id: RowId, outcome: Outcome) {
-        if self.replays.flights().contains(id) {
+        if self.replays.flights().broker_of(id).is_some() {
             self.window.sink_has_room();
             self.actions.extend(self.replays.settle(now, id, outcome).then_some(Action::TellReplayed));
         } else {
@@ -436,7 +457,7 @@ impl Outbox {
     }
 
     fn works(&self, now: Micros) -> bool {
-        self.sink.works(now) && !self.reader.is_failing() && !self.settler.is_failing()
+        self.brokers.any_works(now) && !self.reader.is_failing() && !self.settler.is_failing()
     }
 
     fn is_settled(&self) -> bool {

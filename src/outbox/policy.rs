@@ -8,11 +8,14 @@ use crate::{
 
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
+    /// Each has an equal part of the window.
+    pub brokers: usize,
     pub window_rows: usize,
     pub window_bytes: usize,
     pub pipelined: bool,
     pub backoff: Backoff,
     pub max_attempts: u32,
+    /// For streams.
     pub confirm_timeout: Micros,
     pub poll_interval: Micros,
     pub sweep_interval: Micros,
@@ -36,7 +39,9 @@ pub struct Policy {
 impl Policy {
     pub fn new(settings: &Settings, until_empty: bool, keys_are_indexed: bool) -> Self {
         let (relay, retry) = (&settings.relay, &settings.retry);
+        let part = relay.max_unconfirmed / settings.brokers.len();
         Self {
+            brokers: settings.brokers.len(),
             window_rows: relay.max_unconfirmed,
             window_bytes: relay.max_unconfirmed_bytes,
             pipelined: relay.pipelined,
@@ -48,8 +53,8 @@ impl Policy {
             shutdown_timeout: micros(relay.shutdown_timeout),
             until_empty,
             keys_are_indexed,
-            page_rows: relay.max_unconfirmed.clamp(256, 4096),
-            read_ahead_rows: 2 * relay.max_unconfirmed.max(256),
+            page_rows: part.clamp(256, 4096),
+            read_ahead_rows: 2 * part.max(256),
             // A pipelined key drains as fast as the scan feeds it, so it never needs to fall behind.
             lane_rows: if relay.pipelined { usize::MAX } else { 32 },
             lane_bytes: if relay.pipelined { usize::MAX } else { relay.max_unconfirmed_bytes.div_ceil(8) },
@@ -59,6 +64,14 @@ impl Policy {
             shut_destinations: 32_768,
             waiting_lanes: 200_000,
         }
+    }
+
+    pub fn rows_a_broker(&self) -> usize {
+        self.window_rows / self.brokers
+    }
+
+    pub fn bytes_a_broker(&self) -> usize {
+        self.window_bytes / self.brokers
     }
 
     pub(super) fn page_bytes(&self) -> usize {

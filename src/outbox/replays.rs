@@ -13,7 +13,7 @@ use super::{
     Orders, Policy, RECONNECT,
     reader::BEFORE_ALL,
     sink::{Manner, Offer, Sink},
-    window::{Flights, Lanes, Queued},
+    window::{BrokerSet, Flights, Lanes, Link, Queued},
 };
 use crate::message::{DestinationId, Failure, Key, LaneId, Micros, Outcome, Reason, Row, RowId, Scope, Server};
 
@@ -101,7 +101,7 @@ impl Replays {
             last_served: 0,
             round: None,
             lanes: Lanes::new(false),
-            flights: Flights::default(),
+            flights: Flights::new(&policy),
             is_asking: false,
             is_outdated: false,
             failures: 0,
@@ -188,7 +188,7 @@ impl Replays {
     /// A quarter of the window is enough to keep the broker busy, and too little to delay the live rows.
     pub fn publish(&mut self, now: Micros, orders: &Orders, sink: &mut impl Sink) {
         let mut deferred = Vec::new();
-        while self.flights.len() < self.policy.window_rows.div_ceil(4)
+        while self.flights.len() < self.policy.rows_a_broker().div_ceil(4)
             && let Some(lane) = self.lanes.take_turn()
         {
             let job = self.round.as_ref().and_then(|round| self.jobs.get(&round.replay));
@@ -198,6 +198,7 @@ impl Replays {
             };
             let (id, route) = (head.row.ticket.id, Scope::Route.destination_of(&head.row.message));
             let must_wait = job.pass.routes.get(&route).is_some_and(|route| route.is_shut)
+                || self.flights.up() >> head.row.broker & 1 == 0
                 || orders.pause_of(&head.row.message.exchange).is_some();
             let manner =
                 Manner { follows: false, may_be_silent: job.silent.contains(&route), checked_at: head.checked_at };
@@ -213,7 +214,7 @@ impl Replays {
             match offer {
                 Offer::Taken { .. } => {
                     let Queued { row, bytes, .. } = self.lanes.pop_head(lane, true);
-                    self.flights.add(now, row, bytes, 0, manner.may_be_silent, false);
+                    self.flights.at_mut(row.broker).add(now, row, bytes, 0, manner.may_be_silent, false);
                     continue;
                 }
                 Offer::Later | Offer::Full | Offer::OverCap => {
@@ -249,15 +250,16 @@ impl Replays {
     }
 
     /// Returns the publishes that the sink is to give up on. Live rows always count as waiting.
-    pub fn watch(&mut self, now: Micros) -> Vec<RowId> {
-        match self.flights.watch_at().is_some_and(|watch_at| now >= watch_at) {
-            true => self.flights.watch(now, &self.policy, true),
-            false => Vec::new(),
-        }
+    pub fn watch(&mut self, now: Micros, link: Link) -> Vec<RowId> {
+        let watch = self.flights.at_mut(link.broker);
+        if watch.is_due(now) { watch.watch(now, &self.policy, link, true) } else { Vec::new() }
     }
 
-    pub fn unblocked(&mut self, now: Micros) {
-        self.flights.restart_clocks(now);
+    pub fn set_up(&mut self, now: Micros, up: BrokerSet) {
+        if up & !self.flights.up() != 0 {
+            self.jobs.values_mut().for_each(|job| (job.resume_at, job.fruitless_passes) = (0, 0));
+        }
+        self.flights.set_up(now, up);
     }
 
     pub fn has_ready(&self) -> bool {
@@ -284,7 +286,8 @@ impl Replays {
     }
 
     pub fn is_failing(&self) -> bool {
-        self.failures > 0 && !self.jobs.is_empty()
+        let lacks_a_broker = (self.flights.up().count_ones() as usize) < self.policy.brokers;
+        (self.failures > 0 || lacks_a_broker) && !self.jobs.is_empty()
     }
 
     pub fn step_due_at(&self) -> Option<Micros> {

@@ -1,16 +1,16 @@
 //! What the window needs of whatever carries rows to a broker.
 
 use super::{Policy, window::Flights};
-use crate::message::{Failure, Micros, Outcome, Row, SECOND};
-
-/// After this many links in a row have ended with no answer to their publishes, the broker is down
-/// in all but name, until one answers or lasts.
-const FRUITLESS_LINKS: u32 = 3;
-const LASTING: Micros = 5 * SECOND;
+use crate::message::{BrokerId, Failure, Micros, Row};
 
 pub trait Sink {
     /// A sink that takes the row takes its body too, and owes it exactly one `Outcome`.
     fn offer(&mut self, now: Micros, row: &mut Row, manner: Manner) -> Offer;
+
+    /// Whether other outboxes have publishes on the link to this broker, or wait to.
+    fn is_shared(&self, _: BrokerId) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -38,7 +38,7 @@ pub enum Offer {
     NotBefore(Micros),
     /// Not this row until the next restart.
     SetAside,
-    /// No row for now.
+    /// No row for this broker, for now.
     Full,
     /// The others that share the sink have taken the room.
     OverCap,
@@ -60,7 +60,7 @@ impl<'a, S> Shared<'a, S> {
         // On its own, each keeps to the cap on bytes.
         let (bytes, max_bytes) = match others.len() {
             0 => (0, usize::MAX),
-            _ => (own.prompt_sizes().chain(others.prompt_sizes()).sum(), policy.window_bytes),
+            _ => (own.prompt_bytes() + others.prompt_bytes(), policy.window_bytes),
         };
         Self { sink, others, rows, bytes, max_bytes }
     }
@@ -73,7 +73,7 @@ impl<S: Sink> Sink for Shared<'_, S> {
             return Offer::OverCap;
         }
         // The sink knows a publish by its row's id.
-        if self.others.contains(row.ticket.id) {
+        if self.others.broker_of(row.ticket.id).is_some() {
             return Offer::Later;
         }
         let offer = self.sink.offer(now, row, manner);
@@ -81,47 +81,5 @@ impl<S: Sink> Sink for Shared<'_, S> {
             (self.rows, self.bytes) = (self.rows - 1, bytes);
         }
         offer
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum SinkState {
-    #[default]
-    Down,
-    Up,
-    Blocked,
-}
-
-#[derive(Default)]
-pub(super) struct SinkHealth {
-    state: SinkState,
-    since: Micros,
-    has_lost_rows: bool,
-    fruitless_links: u32,
-}
-
-impl SinkHealth {
-    pub fn state(&self) -> SinkState {
-        self.state
-    }
-
-    pub fn change(&mut self, now: Micros, state: SinkState) {
-        self.fruitless_links += u32::from(state == SinkState::Down && self.has_lost_rows);
-        (self.state, self.since, self.has_lost_rows) = (state, now, false);
-    }
-
-    pub fn settled(&mut self, outcome: &Outcome) {
-        self.has_lost_rows = *outcome == Outcome::LinkFault;
-        if !self.has_lost_rows {
-            self.fruitless_links = 0;
-        }
-    }
-
-    pub fn is_flapping(&self, now: Micros) -> bool {
-        self.fruitless_links >= FRUITLESS_LINKS && (self.state == SinkState::Down || now < self.since + LASTING)
-    }
-
-    pub fn works(&self, now: Micros) -> bool {
-        self.state != SinkState::Down && !self.is_flapping(now)
     }
 }

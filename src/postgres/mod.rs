@@ -25,7 +25,7 @@ pub use self::{
         migrate::{SchemaError, installed_version, migrate, migration_script},
         remove::Chosen,
         replay::ReplayReport,
-        survey::{FailureGroup, ShutReport, Survey},
+        survey::{Counts, FailureGroup, LATE_SECONDS, ShutReport, Survey},
     },
     connection::{Address, Notice, Session, Wakeups, listen, probe_wakeups},
     inbox::QueueReport,

@@ -16,7 +16,7 @@ use crate::{
         share::{FIRST_SLOT, Slots},
     },
     postgres::Store,
-    telemetry::{Job, Telemetry},
+    telemetry::{Job, Reporter},
 };
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(5);
@@ -27,7 +27,7 @@ const PRUNE_INTERVAL: Duration = Duration::from_secs(30);
 pub struct Housekeeping {
     pub store: Mutex<Store>,
     pub settings: Arc<Settings>,
-    pub telemetry: Arc<Telemetry>,
+    pub telemetry: Reporter,
     pub slots: watch::Receiver<Slots>,
     pub events: mpsc::Sender<Event>,
     pub until_empty: bool,
@@ -41,7 +41,7 @@ impl Housekeeping {
     async fn keep_counting(&self) {
         loop {
             if *self.slots.borrow() == 0 && !self.until_empty {
-                self.telemetry.surveyed(None);
+                self.telemetry.change(|board| board.survey = None);
                 self.telemetry.working(Job::Counting);
                 self.store.lock().await.session().disconnect();
                 if self.slots.clone().wait_for(|&slots| slots != 0).await.is_err() {
@@ -53,7 +53,7 @@ impl Housekeeping {
             if let Some(survey) = &survey {
                 let _ = self.events.send(Event::Counted(survey.sendable)).await;
             }
-            self.telemetry.surveyed(survey);
+            self.telemetry.change(|board| board.survey = survey.map(Box::new));
             let interval = if self.until_empty { ONE_SHOT_SURVEY_INTERVAL } else { SURVEY_INTERVAL };
             sleep(interval.max(took * 50).min(SURVEY_INTERVAL * 12)).await;
         }
@@ -109,7 +109,7 @@ impl Housekeeping {
         while let Some(after) = next.filter(|_| has_first_slot(&self.slots.borrow())) {
             let (page, took) = self.step(async |store| store.prune(after, keep).await).await;
             let (last, deleted) = page?;
-            self.telemetry.metrics.pruned.inc_by(deleted);
+            self.telemetry.telemetry.metrics.pruned.inc_by(deleted);
             fruitless += if deleted == 0 { took } else { Duration::ZERO };
             next = last;
             sleep(took * 2).await;

@@ -161,7 +161,7 @@ impl QueueDriver {
     async fn connect(&self, turn: usize, is_stream: bool, has_lost_deliveries: bool) -> Result<Consumer> {
         let (broker, name, began) = (self.settings.main_broker(), &self.settings.relay.name, Instant::now());
         if self.settings.acts_on_inbox {
-            self.telemetry.declared(declare_topology(broker, name, turn).await?);
+            self.telemetry.log_refusals(&declare_topology(broker, name, turn).await?);
         }
         let mut consumer = Consumer::open(broker, name, turn, &self.queue).await?;
         while match consumer.other_consumers().await? {

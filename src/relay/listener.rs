@@ -10,14 +10,14 @@ use crate::{
     config::Settings,
     outbox::{Event, share::Slots},
     postgres::{Address, Notice, Wakeups, listen},
-    telemetry::{Job, Telemetry},
+    telemetry::{DatabaseReporter, Job},
 };
 
 const POOLER_RECHECK: Duration = Duration::from_secs(3600);
 
 pub struct Listener {
     pub settings: Arc<Settings>,
-    pub telemetry: Arc<Telemetry>,
+    pub telemetry: DatabaseReporter,
     pub address: Address,
     pub slots: watch::Receiver<Slots>,
     pub events: mpsc::Sender<Event>,
@@ -56,12 +56,8 @@ impl Listener {
             Notice::Changed => drop(self.events.try_send(Event::Changed)),
             Notice::State(wakeups) => {
                 *failures = 0;
-                self.telemetry.working(Job::Listening);
-                let explanation = wakeups.explanation();
-                let is_news = self.telemetry.board().wakeups.replace(explanation) != Some(explanation);
-                if is_news && self.telemetry.should_log(explanation) {
-                    tracing::info!("{explanation}");
-                }
+                self.telemetry.report(Job::Listening, Ok(()));
+                self.telemetry.wakeups(Some(wakeups.explanation()));
                 let _ = self.events.try_send(Event::WakeupsWork(wakeups == Wakeups::Working));
             }
         };
@@ -72,16 +68,16 @@ impl Listener {
         let pause = match ended {
             Some(Ok(())) => return Some(POOLER_RECHECK),
             Some(Err(error)) => {
-                self.telemetry.failing(Job::Listening, &error);
+                self.telemetry.report::<()>(Job::Listening, Err(error));
                 *failures += 1;
                 reconnect_pause(*failures)
             }
             None => {
-                self.telemetry.working(Job::Listening);
+                self.telemetry.report(Job::Listening, Ok(()));
                 Duration::ZERO
             }
         };
-        self.telemetry.board().wakeups = None;
+        self.telemetry.wakeups(None);
         self.events.send(Event::WakeupsWork(false)).await.ok()?;
         Some(pause)
     }

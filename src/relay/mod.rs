@@ -1,10 +1,10 @@
 //! Drives the outbox and the inbox. One loop owns the outbox and the broker link, and tasks do the database's work.
 
-mod broker;
 mod driver;
 mod housekeeping;
 mod inbox;
 mod intake;
+mod link;
 mod listener;
 mod streams;
 mod workers;
@@ -17,14 +17,14 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use self::{broker::Broker, driver::Driver, inbox::Inbox, streams::StreamLinks, workers::Workers};
+use self::{driver::Driver, inbox::Inbox, link::Link, streams::StreamLinks, workers::Workers};
 use crate::{
     config::{Settings, SettingsError},
     message::{Micros, duration, micros},
-    outbox::{Ending, ONE_SHOT_PATIENCE, Outbox, Policy, RECONNECT},
+    outbox::{Broker, Brokers, Ending, ONE_SHOT_PATIENCE, Outbox, Policy, RECONNECT},
     postgres::{SchemaError, Store},
     stream,
-    telemetry::{Job, Pulse, Telemetry, traces::Traces},
+    telemetry::{Job, Reporter, Telemetry, traces::Traces},
 };
 
 const TICK: Duration = Duration::from_secs(1);
@@ -43,34 +43,48 @@ pub async fn run(
     mut signals: Signals,
 ) -> Result<bool> {
     let clock = Clock(Instant::now());
-    // The broker is dialled meanwhile, so that its state is reported even with the database down.
-    let broker = (!settings.acts_on_inbox).then(|| Broker::dial(settings.clone(), telemetry.clone()));
+    if settings.acts_on_inbox {
+        let store = Store::open(settings.clone()).await?;
+        telemetry.metrics.inbox.is_alone.set(1);
+        return tokio::select! {
+            ended = await_inbox(Some(Inbox::start(&store, &telemetry, clock)?), &mut signals) => ended.map(|()| false),
+            () = show_life(&telemetry) => unreachable!("it never ends"),
+        };
+    }
+    // The brokers are dialled meanwhile, so that their state is reported even with the database down.
+    let dial = |broker: &crate::config::Broker| Link::dial(broker.clone(), &settings, None, &telemetry);
+    let (mut links, mut heard): (Vec<_>, _) = (settings.brokers.iter().map(dial).collect(), Vec::new());
+    let (database, own): (_, Vec<_>) = (telemetry.add_database(), (0..links.len()).collect());
+    let reporter = telemetry.add_outbox("", database.id, &own, Duration::ZERO);
+    let dialling = std::future::poll_fn(|context| {
+        links.iter_mut().for_each(|link| link.poll(clock.now(), context, &mut heard));
+        heard.clear();
+        std::task::Poll::<()>::Pending
+    });
     let (store, inbox_store) = tokio::select! {
-        store = open_store(&settings, options, &telemetry) => store?,
-        () = show_life(clock, &telemetry) => unreachable!("it never ends"),
+        store = open_store(&settings, options, &reporter) => store?,
+        _ = async { tokio::join!(show_life(&telemetry), dialling) } => unreachable!("it never ends"),
         () = signals.next() => return Ok(false),
         () = sleep_until(clock.instant(ONE_SHOT_PATIENCE)), if options.until_empty => bail!(current_errors(&telemetry)),
     };
     let mut inbox = inbox_store.map(|store| Inbox::start(&store, &telemetry, clock)).transpose()?;
-    let Some(broker) = broker else {
-        // Each intake reports its own links.
-        [Job::Broker, Job::Database].into_iter().for_each(|job| telemetry.working(job));
-        telemetry.metrics.inbox.is_alone.set(1);
-        return tokio::select! {
-            ended = await_inbox(inbox, &mut signals) => ended.map(|()| false),
-            () = show_life(clock, &telemetry) => unreachable!("it never ends"),
-        };
-    };
     let policy = Policy::new(&settings, options.until_empty, store.shape().keys_are_indexed());
     let broker_settings = settings.main_broker().clone();
     let encoder = Box::new(move |row: &_, output: &mut _| stream::encode(row, &broker_settings, output));
+    let brokers = settings.brokers.iter().zip(&links).map(|(broker, link)| Broker {
+        exchanges: broker.exchanges.clone(),
+        confirm_timeout: micros(broker.confirm_timeout),
+        health: link.health.clone(),
+    });
     let driver = Driver {
-        outbox: Outbox::new(policy, &settings.streams.names, encoder, random_seed()?),
-        streams: StreamLinks::new(settings.clone(), telemetry.clone()),
+        outbox: Outbox::new(policy, Brokers(brokers.collect()), &settings.streams.names, encoder, random_seed()?),
+        streams: StreamLinks::new(settings.clone(), reporter.clone()),
         traces: settings.tracing.as_ref().map(|tracing| Traces::start(tracing, telemetry.clone())).transpose()?,
-        workers: Workers::start(store, settings, telemetry.clone(), options.until_empty)?,
-        telemetry: telemetry.clone(),
-        broker,
+        workers: Workers::start(store, settings.clone(), reporter.clone(), database, options.until_empty)?,
+        telemetry: reporter,
+        settings,
+        links,
+        own,
         clock,
     };
     let ending = driver.run(&mut signals, &mut inbox).await?;
@@ -106,7 +120,7 @@ fn random_seed() -> Result<u64> {
 async fn open_store(
     settings: &Arc<Settings>,
     options: Options,
-    telemetry: &Telemetry,
+    telemetry: &Reporter,
 ) -> Result<(Store, Option<Store>)> {
     let mut failures = 0;
     loop {
@@ -132,9 +146,9 @@ async fn open_store(
 }
 
 /// Until the main loop does.
-async fn show_life(clock: Clock, telemetry: &Telemetry) {
+async fn show_life(telemetry: &Telemetry) {
     loop {
-        telemetry.tick(Pulse { uptime: duration(clock.now()), ..Pulse::default() });
+        telemetry.tick(0);
         sleep(TICK).await;
     }
 }
@@ -175,6 +189,7 @@ fn reconnect_pause(failures: u32) -> Duration {
 }
 
 fn current_errors(telemetry: &Telemetry) -> String {
-    let errors: Vec<_> = telemetry.board().errors.values().cloned().collect();
+    let board = telemetry.board();
+    let errors: Vec<_> = board.ours().flat_map(|(_, outbox)| board.errors_of(outbox).into_values()).collect();
     format!("gave up after {:?}: {}", duration(ONE_SHOT_PATIENCE), errors.join("; "))
 }

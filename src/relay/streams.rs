@@ -9,20 +9,20 @@ use crate::{
     config::Settings,
     outbox::streams::{LinkId, News, Order},
     stream,
-    telemetry::{Job, Telemetry},
+    telemetry::{Job, Reporter},
 };
 
 /// The window bounds what these channels can hold.
 pub struct StreamLinks {
     settings: Arc<Settings>,
-    telemetry: Arc<Telemetry>,
+    telemetry: Reporter,
     links: FxHashMap<LinkId, (mpsc::UnboundedSender<Order>, AbortHandle)>,
     sender: mpsc::UnboundedSender<News>,
     news: mpsc::UnboundedReceiver<News>,
 }
 
 impl StreamLinks {
-    pub fn new(settings: Arc<Settings>, telemetry: Arc<Telemetry>) -> Self {
+    pub fn new(settings: Arc<Settings>, telemetry: Reporter) -> Self {
         let (sender, news) = mpsc::unbounded_channel();
         Self { settings, telemetry, links: FxHashMap::default(), sender, news }
     }
@@ -64,7 +64,7 @@ impl StreamLinks {
         self.news.recv().await.expect("it keeps a sender")
     }
 
-    fn handles(&self) -> (Arc<Settings>, Arc<Telemetry>, mpsc::UnboundedSender<News>) {
+    fn handles(&self) -> (Arc<Settings>, Reporter, mpsc::UnboundedSender<News>) {
         (self.settings.clone(), self.telemetry.clone(), self.sender.clone())
     }
 }

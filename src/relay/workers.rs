@@ -19,7 +19,7 @@ use crate::{
         streams::Step,
     },
     postgres::Store,
-    telemetry::{Job, ReplicaReport, Telemetry},
+    telemetry::{Job, ReplicaReport, Reporter},
 };
 
 /// A replica that stands by gives its spare connections back.
@@ -45,7 +45,8 @@ impl Workers {
     pub fn start(
         mut store: Store,
         settings: Arc<Settings>,
-        telemetry: Arc<Telemetry>,
+        telemetry: Reporter,
+        database: crate::telemetry::DatabaseReporter,
         until_empty: bool,
     ) -> Result<Self> {
         let (sender, events) = mpsc::channel(16);
@@ -66,7 +67,7 @@ impl Workers {
         Listener {
             settings,
             address,
-            telemetry: telemetry.clone(),
+            telemetry: database,
             slots: slots_in,
             events: events_out,
             inserted: inserted.clone(),
@@ -138,8 +139,8 @@ fn serve<Request: 'static>(
     tasks: &mut JoinSet<()>,
     mut store: Store,
     events: &mpsc::Sender<Event>,
-    telemetry: &Arc<Telemetry>,
-    answer: impl AsyncFn(&mut Store, &Telemetry, Request) -> Event + 'static,
+    telemetry: &Reporter,
+    answer: impl AsyncFn(&mut Store, &Reporter, Request) -> Event + 'static,
 ) -> mpsc::Sender<Request> {
     let ((sender, mut requests), events, telemetry) = (mpsc::channel(1), events.clone(), telemetry.clone());
     tasks.spawn_local(async move {
@@ -154,14 +155,14 @@ fn serve<Request: 'static>(
     sender
 }
 
-async fn read(store: &mut Store, telemetry: &Telemetry, read: Read) -> Event {
+async fn read(store: &mut Store, telemetry: &Reporter, read: Read) -> Event {
     let reply = store.read(&read).await;
     // The smaller reads can work while rows cannot be read.
     let is_telling = reply.is_err() || matches!(read, Read::Rows { .. });
     Event::Read(if is_telling { telemetry.report(Job::Reading, reply) } else { reply.ok() })
 }
 
-async fn write(store: &mut Store, telemetry: &Telemetry, write: Write) -> Event {
+async fn write(store: &mut Store, telemetry: &Reporter, write: Write) -> Event {
     let written = telemetry.report(Job::Marking, store.write(&write).await);
     for (id, ..) in written.iter().flat_map(|written| &written.refused) {
         telemetry.mark_refused(*id);
@@ -169,35 +170,34 @@ async fn write(store: &mut Store, telemetry: &Telemetry, write: Write) -> Event 
     Event::Written(written)
 }
 
-async fn replay(store: &mut Store, telemetry: &Telemetry, step: ReplayStep) -> Event {
+async fn replay(store: &mut Store, telemetry: &Reporter, step: ReplayStep) -> Event {
     Event::Replayed(telemetry.report(Job::Replaying, store.replay_step(&step).await))
 }
 
-async fn number(store: &mut Store, telemetry: &Telemetry, step: Step) -> Event {
+async fn number(store: &mut Store, telemetry: &Reporter, step: Step) -> Event {
     Event::Numbers(store.stream_step(&step).await.inspect_err(|error| telemetry.failing(Job::Streams, error)).ok())
 }
 
-async fn call(store: &mut Store, telemetry: &Telemetry, (call, report): (Call, Report)) -> Event {
-    let refusals = telemetry.board().refused.take();
-    if let Some(refusals) = refusals
-        && store.save_refusals(&refusals).await.is_err()
+async fn call(store: &mut Store, telemetry: &Reporter, (call, report): (Call, Report)) -> Event {
+    if let Some(refusals) = telemetry.refusals()
+        && store.refusals().await.is_ok_and(|saved| saved != refusals)
     {
-        telemetry.board().refused.get_or_insert(refusals);
+        let _ = store.save_refusals(&refusals).await;
     }
     let (id, is_ready, wanted) = match call {
         Call::Renew { id, is_ready, wanted } => (id, is_ready, wanted),
         // If this fails the lease runs out instead.
         Call::Leave { id } => return Event::Renewed(store.leave(id).await.ok().and(None)),
     };
-    let was_down = telemetry.board().errors.contains_key(&Job::Database);
+    let was_down = telemetry.change(|board| board.errors.contains_key(&Job::Database)) == Some(true);
     let renewal = telemetry.report(Job::Database, store.renew(id, is_ready, wanted, &report).await);
     if let Some(renewal) = &renewal {
-        telemetry.board().replicas = ReplicaReport::of_all(&renewal.roster);
-        telemetry.paused(&renewal.orders);
+        telemetry.change(|board| board.replicas = ReplicaReport::of_all(&renewal.roster));
+        telemetry.paused(&renewal.orders.pauses);
         if renewal.orders.replays.is_empty() {
             telemetry.working(Job::Replaying);
         }
-        if was_down && telemetry.should_log("connected to the database") {
+        if was_down && telemetry.telemetry.should_log("connected to the database") {
             tracing::info!("connected to the database");
         }
     }

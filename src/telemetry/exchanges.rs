@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use prometheus::{IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry};
+use prometheus::{IntCounter, IntCounterVec, Opts, Registry};
 use rustc_hash::FxHashMap;
 
 use super::metrics::register;
@@ -22,18 +22,15 @@ struct Series {
 pub struct Exchanges {
     published: IntCounterVec,
     failures: IntCounterVec,
-    waiting: IntGaugeVec,
     series: Mutex<FxHashMap<String, Series>>,
 }
 
 impl Exchanges {
     pub fn new(registry: &Registry) -> Self {
         let counter = |name, help| register(registry, IntCounterVec::new(Opts::new(name, help), &["exchange"]));
-        let waiting = Opts::new("outbox_exchange_waiting", "Pending, retrying and held rows, by exchange");
         Self {
             published: counter("outbox_exchange_published_total", "Rows acked and not returned, by exchange"),
             failures: counter("outbox_exchange_failures_total", "Publishes that failed, by exchange"),
-            waiting: register(registry, IntGaugeVec::new(waiting, &["exchange"])),
             series: Mutex::default(),
         }
     }
@@ -46,18 +43,18 @@ impl Exchanges {
         self.with_series(exchange, MAX_UNPROVEN_LABELS, |series| series.failures.inc());
     }
 
-    /// `None` on a replica that does not count.
-    pub fn set_waiting(&self, waiting: Option<&[(String, u64)]>) {
-        let Some(waiting) = waiting else { return self.waiting.reset() };
-        let mut by_label = FxHashMap::<String, u64>::default();
-        for (exchange, rows) in waiting {
+    /// Adds up rows by their exchanges' labels. Each label that is in use gets a sum.
+    pub fn by_label<'a>(&self, rows: impl Iterator<Item = &'a (String, u64)>) -> FxHashMap<String, u64> {
+        let mut sums = FxHashMap::<String, u64>::default();
+        for (exchange, rows) in rows {
             self.with_series(exchange, MAX_UNPROVEN_LABELS, |series| {
-                *by_label.entry(series.label.clone()).or_default() += rows;
+                *sums.entry(series.label.clone()).or_default() += rows
             });
         }
         for Series { label, .. } in self.series.lock().unwrap_or_else(PoisonError::into_inner).values() {
-            self.waiting.with_label_values(&[label]).set(by_label.get(label).copied().unwrap_or(0) as i64);
+            sums.entry(label.clone()).or_default();
         }
+        sums
     }
 
     fn with_series(&self, exchange: &str, max_labels: usize, update: impl FnOnce(&Series)) {

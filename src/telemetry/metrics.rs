@@ -1,8 +1,7 @@
-//! The Prometheus metrics. No label here takes its value from a row.
+//! The metrics that count events. No label here takes its value from a row.
 
 use prometheus::{
-    Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
-    core::Collector,
+    Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder, core::Collector,
 };
 
 use super::{exchanges::Exchanges, inbox::InboxMetrics};
@@ -20,29 +19,16 @@ pub struct Metrics {
     pub connections: IntCounter,
     pub unconfirmed: IntGauge,
     pub unconfirmed_limit: IntGauge,
-    pub messages: IntGaugeVec,
-    pub oldest_pending_age: Gauge,
     pub confirm_duration: Histogram,
     pub delivery_lag: Histogram,
-    pub broker_up: IntGauge,
-    pub broker_blocked: IntGauge,
-    pub database_up: IntGauge,
-    pub partitions_owned: IntGauge,
-    pub destinations_shut: IntGaugeVec,
     pub dropped_log_lines: IntCounter,
-    pub paused: IntGauge,
-    pub pause_start: IntGaugeVec,
-    pub paused_rows: IntGauge,
     pub replayed: IntCounter,
-    pub replay_rows_left: IntGauge,
     pub stream_doubts: IntCounter,
     pub inbox: InboxMetrics,
     pub exchanges: Exchanges,
 }
 
 impl Metrics {
-    pub const SHUT_REASONS: [Reason; 4] = [Reason::Nacked, Reason::Rejected, Reason::Timeout, Reason::Unavailable];
-
     pub fn new(max_unconfirmed: usize) -> Self {
         let registry = Registry::new();
         #[cfg(target_os = "linux")]
@@ -55,12 +41,6 @@ impl Metrics {
             register(&registry, Histogram::with_opts(HistogramOpts::new(name, help).buckets(buckets.into())))
         };
         let failures = Opts::new("outbox_publish_failures_total", "Publishes that failed, by reason");
-        let messages = Opts::new("outbox_messages", "Rows in the table by state; estimates when it is large");
-        let shut = Opts::new("outbox_destinations_shut", "Destinations that take no rows for now, by reason");
-        let pause_start =
-            Opts::new("outbox_pause_start_time_seconds", "When each pause began, with who made it and why");
-        let oldest =
-            Gauge::new("outbox_oldest_pending_age_seconds", "How long the oldest pending or retrying row has been due");
         let metrics = Self {
             published: counter("outbox_published_total", "Rows acked by the broker and not returned"),
             failures: register(&registry, IntCounterVec::new(failures, &["reason"])),
@@ -68,21 +48,10 @@ impl Metrics {
             connections: counter("outbox_broker_connections_total", "Connections opened to the broker"),
             unconfirmed: gauge("outbox_unconfirmed", "Publishes that await their confirm"),
             unconfirmed_limit: gauge("outbox_unconfirmed_limit", "The setting relay.max_unconfirmed"),
-            messages: register(&registry, IntGaugeVec::new(messages, &["state"])),
-            oldest_pending_age: register(&registry, oldest),
             confirm_duration: histogram("outbox_confirm_duration_seconds", "From publish to confirm", &CONFIRM_BUCKETS),
             delivery_lag: histogram("outbox_delivery_lag_seconds", "From a row being due to its confirm", &LAG_BUCKETS),
-            broker_up: gauge("outbox_broker_up", "1 while connected to the broker"),
-            broker_blocked: gauge("outbox_broker_blocked", "1 while a broker alarm blocks publishing"),
-            database_up: gauge("outbox_database_up", "1 while leasing, reading and marking work"),
-            partitions_owned: gauge("outbox_partitions_owned", "Partitions that this replica publishes"),
-            destinations_shut: register(&registry, IntGaugeVec::new(shut, &["reason"])),
             dropped_log_lines: counter("outbox_log_lines_dropped_total", "Log lines that nobody read in time"),
-            paused: gauge("outbox_paused", "1 while all publishing is paused"),
-            pause_start: register(&registry, IntGaugeVec::new(pause_start, &["exchange", "paused_by", "reason"])),
-            paused_rows: gauge("outbox_paused_rows", "Pending rows that wait for a pause"),
             replayed: counter("outbox_replayed_total", "Published rows that a replay has sent again"),
-            replay_rows_left: gauge("outbox_replay_rows_left", "Rows that replays have yet to send"),
             stream_doubts: counter(
                 "outbox_stream_doubts_total",
                 "Times that a stream may not have got each row exactly once",
@@ -98,8 +67,10 @@ impl Metrics {
         metrics
     }
 
-    pub fn text(&self) -> String {
-        TextEncoder::new().encode_to_string(&self.registry.gather()).expect("metrics encode")
+    pub fn text(&self, gauges: Registry) -> String {
+        TextEncoder::new()
+            .encode_to_string(&[self.registry.gather(), gauges.gather()].concat())
+            .expect("metrics encode")
     }
 }
 

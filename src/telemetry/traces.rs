@@ -22,7 +22,7 @@ use opentelemetry_sdk::{
 use serde::Deserialize;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
-use super::{Job, Telemetry};
+use super::Telemetry;
 use crate::{
     config::{self, system_roots},
     message::{Failure, Row, clipped},
@@ -124,8 +124,7 @@ impl HttpClient for Collector {
             Ok(response) => (!response.status().is_success()).then(|| format!("it answered {}", response.status())),
             Err(error) => Some(error.to_string()),
         };
-        let outcome = problem.map_or(Ok(()), |problem| Err(anyhow!("cannot send spans to the collector: {problem}")));
-        self.telemetry.report(Job::Tracing, outcome);
+        self.telemetry.traced(problem.map(|problem| format!("cannot send spans to the collector: {problem}")));
         Ok(sent?.map(|_| Bytes::new()))
     }
 }

@@ -2,6 +2,7 @@
 
 mod adopted;
 mod bad_rows;
+mod brokers;
 mod chaos;
 mod commands;
 mod connections;

@@ -5,21 +5,23 @@ use tokio::time::timeout;
 use super::{Addressed, Findings, Level, streams};
 use crate::{
     amqp::{Connection, Inspection, exchange_exists, inspect},
-    config::{BrokerNode, Settings},
+    config::{Broker, BrokerNode, Settings},
+    message::{BrokerId, MAIN_BROKER},
 };
 
-pub async fn check_broker(findings: &mut Findings, settings: &Settings, addressed: &Addressed) {
-    let broker = settings.main_broker();
+pub async fn check_broker(findings: &mut Findings, settings: &Settings, id: BrokerId, addressed: &Addressed) {
+    let broker = &settings.brokers[id];
+    let named = if settings.brokers.len() > 1 { format!("{}: ", broker.name) } else { String::new() };
+    let cure = format!("check {}.url, and that the node is up and has this user and vhost", broker.endpoint.section);
+    let exchanges: Vec<_> = addressed.exchanges.iter().filter(|name| settings.broker_of(name) == id).cloned().collect();
     let nodes = BrokerNode::all(&broker.endpoint).unwrap_or_default();
     let mut connections = Vec::new();
     for (turn, node) in nodes.iter().enumerate() {
         let opened = Connection::open(broker, "doctor", turn).await;
-        if let Some(connection) =
-            findings.passed("broker", opened, "check broker.url, and that the node is up and has this user and vhost")
-        {
+        if let Some(connection) = findings.passed("broker", opened, &cure) {
             findings.ok(
                 "broker",
-                format!("{}, {} TLS", connection.address, if node.uses_tls { "with" } else { "without" }),
+                format!("{named}{}, {} TLS", connection.address, if node.uses_tls { "with" } else { "without" }),
             );
             connections.push(connection);
         }
@@ -27,16 +29,18 @@ pub async fn check_broker(findings: &mut Findings, settings: &Settings, addresse
     if let Some(connection) = connections.first_mut() {
         let checks = async {
             if !settings.acts_on_inbox {
-                check_exchanges(findings, settings, connection, &addressed.exchanges).await;
+                check_exchanges(findings, broker, connection, &exchanges).await;
             }
-            streams::find_unlisted(findings, settings, connection, &addressed.destinations).await;
-            check_topology(findings, settings, connection).await;
+            if id == MAIN_BROKER {
+                streams::find_unlisted(findings, settings, connection, &addressed.destinations).await;
+            }
+            check_topology(findings, broker, connection).await;
             connection.alarm().await
         };
         match timeout(broker.timeout, checks).await {
-            Ok(Ok(None)) => findings.ok("alarms", "the broker is not blocking publishers"),
+            Ok(Ok(None)) => findings.ok("alarms", format!("{named}the broker is not blocking publishers")),
             Ok(Ok(Some(reason))) => {
-                let finding = format!("the broker is blocking publishers: {reason}");
+                let finding = format!("{named}the broker is blocking publishers: {reason}");
                 findings.add(
                     Level::Fault,
                     "alarms",
@@ -45,7 +49,9 @@ pub async fn check_broker(findings: &mut Findings, settings: &Settings, addresse
                 );
             }
             Ok(Err(error)) => drop(findings.passed::<()>("alarms", Err(error), "check the broker's log")),
-            Err(_) => findings.add(Level::Fault, "broker", "it stopped answering", "check the broker's log"),
+            Err(_) => {
+                findings.add(Level::Fault, "broker", format!("{named}it stopped answering"), "check the broker's log")
+            }
         }
     }
     for connection in connections {
@@ -53,8 +59,8 @@ pub async fn check_broker(findings: &mut Findings, settings: &Settings, addresse
     }
 }
 
-async fn check_topology(findings: &mut Findings, settings: &Settings, connection: &Connection) {
-    let inspected = inspect(connection, &settings.main_broker().topology).await;
+async fn check_topology(findings: &mut Findings, broker: &Broker, connection: &Connection) {
+    let inspected = inspect(connection, &broker.topology).await;
     for (what, inspection) in findings.passed("topology", inspected, "check the broker's log").unwrap_or_default() {
         let is_told = findings
             .0
@@ -75,10 +81,9 @@ async fn check_topology(findings: &mut Findings, settings: &Settings, connection
     }
 }
 
-async fn check_exchanges(findings: &mut Findings, settings: &Settings, connection: &Connection, exchanges: &[String]) {
+async fn check_exchanges(findings: &mut Findings, broker: &Broker, connection: &Connection, exchanges: &[String]) {
     let before = findings.0.len();
-    let is_ours =
-        |name: &&String| settings.main_broker().topology.exchanges.iter().any(|exchange| exchange.name == **name);
+    let is_ours = |name: &&String| broker.topology.exchanges.iter().any(|exchange| exchange.name == **name);
     for name in exchanges.iter().filter(|name| !is_ours(name)) {
         match exchange_exists(connection, name).await {
             Ok(true) => {}

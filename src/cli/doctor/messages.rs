@@ -6,6 +6,7 @@ use super::{Findings, Level};
 use crate::{
     amqp::Definitions,
     config::BrokerNode,
+    message::MAIN_BROKER,
     postgres::{Bodies, Store},
 };
 
@@ -32,10 +33,11 @@ pub async fn check_routes(findings: &mut Findings, store: &mut Store, path: &Pat
         let vhost = BrokerNode::all(&store.settings.main_broker().endpoint)?.remove(0).vhost;
         Ok((Definitions::read(path, &vhost)?, store.destinations().await?))
     };
-    let Some((definitions, destinations)) = findings.passed("routes", read.await, "mend the cause that is named")
+    let Some((definitions, mut destinations)) = findings.passed("routes", read.await, "mend the cause that is named")
     else {
         return;
     };
+    destinations.retain(|[exchange, _]| store.settings.broker_of(exchange) == MAIN_BROKER);
     let unrouted: Vec<_> = destinations.iter().filter(|[exchange, key]| !definitions.routes(exchange, key)).collect();
     let (level, unless) = match definitions.has_alternate_exchange_policy() {
         true => (Level::Warning, ", unless a policy gives it an alternate exchange"),

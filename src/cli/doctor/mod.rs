@@ -81,7 +81,9 @@ pub async fn execute(settings: Result<Arc<Settings>, SettingsError>, arguments: 
         Ok(settings) => {
             findings.ok("settings", "valid");
             let addressed = check_database(&mut findings, settings, definitions.as_deref()).await.unwrap_or_default();
-            broker::check_broker(&mut findings, settings, &addressed).await;
+            for broker in 0..if settings.acts_on_inbox { 1 } else { settings.brokers.len() } {
+                broker::check_broker(&mut findings, settings, broker, &addressed).await;
+            }
             if !settings.acts_on_inbox {
                 streams::check_listed(&mut findings, settings).await;
             }
@@ -311,6 +313,12 @@ fn check_replicas(findings: &mut Findings, survey: &Survey) {
             findings.add(level, "replicas", format!("{name}: {problem}"), "mend that; the relay goes on by itself");
         }
     }
+    for Replica { name, report, .. } in survey.replicas.iter().filter(|replica| replica.report.problem.is_none()) {
+        for (broker, problem) in &report.broker_problems {
+            let finding = format!("{name} lacks the broker {broker}: {problem}");
+            findings.add(Level::Warning, "replicas", finding, "mend that; its rows then go by themselves");
+        }
+    }
     match active {
         0 => findings.add(
             Level::Warning,
@@ -359,6 +367,6 @@ async fn check_rows(findings: &mut Findings, store: &mut Store) {
             group.reason, group.retrying, group.dead, group.exchange, group.routing_key
         );
         let cure = Reason::named(&group.reason).map_or("see `outbox-relay failed list`", Reason::cure);
-        findings.add(Level::Fault, "rows", finding, format!("{cure}; then: {}", group.retry_command()));
+        findings.add(Level::Fault, "rows", finding, format!("{cure}; then: {}", group.retry_command("")));
     }
 }

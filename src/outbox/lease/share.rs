@@ -3,10 +3,12 @@
 //! Keys hash to 64 slots whatever `relay.partitions` is, and leases are on slots. Replicas that
 //! disagree about the number of partitions therefore still agree on who has which key.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    message::{LaneId, Micros, RowId, Shut},
+    message::{BrokerId, LaneId, Micros, RowId, Shut},
     outbox::orders::PauseNumber,
 };
 
@@ -23,6 +25,21 @@ pub fn slot_of(lane: LaneId) -> Slots {
     1 << (hash & 63)
 }
 
+/// The brokers that a replica has had for a while, and those that it has lacked for a while.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Reach {
+    pub steady: Vec<BrokerId>,
+    pub lost: Vec<BrokerId>,
+}
+
+impl Reach {
+    /// Whether it can do all that the other can, and more. Of a broker that neither has, nothing follows.
+    pub fn outdoes(&self, other: &Self) -> bool {
+        other.lost.iter().any(|broker| self.steady.contains(broker))
+            && self.lost.iter().all(|broker| other.lost.contains(broker))
+    }
+}
+
 /// What a replica tells the commands and the other replicas about itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -31,6 +48,9 @@ pub struct Report {
     pub problem: Option<String>,
     pub has_broker: Option<bool>,
     pub is_blocked: bool,
+    pub reach: Reach,
+    /// If there are several: why each that takes no rows does not, by its name.
+    pub broker_problems: BTreeMap<String, String>,
     /// Those with the most rows waiting, and how many there are in all.
     pub shut: Vec<Shut>,
     pub shut_count: usize,
@@ -82,7 +102,11 @@ fn partition_count(roster: &[Replica]) -> u32 {
 /// When no replica is ready one still takes the table, so that the backlog is reported.
 fn place_of(roster: &[Replica], id: i64) -> Option<(u32, u32)> {
     let any_ready = roster.iter().any(|replica| replica.ready);
-    let candidates = || roster.iter().filter(|replica| replica.ready || !any_ready);
+    let is_outdone = |replica: &Replica| {
+        let reach = &replica.report.reach;
+        !reach.lost.is_empty() && roster.iter().any(|other| other.ready && other.report.reach.outdoes(reach))
+    };
+    let candidates = || roster.iter().filter(|replica| !any_ready || (replica.ready && !is_outdone(replica)));
     let place = candidates().position(|replica| replica.id == id)?;
     Some((place as u32, candidates().count() as u32))
 }

@@ -7,8 +7,8 @@ use super::{
 };
 use crate::{
     amqp::blame::Fate,
-    message::{MILLISECOND, RowId, SECOND},
-    outbox::{Event, Pause, SinkState},
+    message::{MILLISECOND, Micros, RowId, SECOND},
+    outbox::{Event, LinkState, Pause},
 };
 
 const TOMORROW: i64 = DATABASE_EPOCH + 86_400 * SECOND;
@@ -83,7 +83,7 @@ impl World {
             let rows = transaction.rows.into_iter().map(|(id, row)| (id, Stored { version: xid as u32, ..row }));
             self.table.rows.extend(rows);
             let woken = self.replicas.iter_mut().filter(|_| self.random.bool());
-            woken.for_each(|replica| replica.wire.events.push(Event::Inserted));
+            woken.for_each(|replica| replica.events.push(Event::Inserted));
         }
     }
 
@@ -128,7 +128,7 @@ impl World {
     pub(super) fn strike(&mut self) {
         let (scenario, index) = (self.scenario, self.random.usize(..self.replicas.len()));
         let (now, until) = (self.now, self.now + self.random.i64(0..6 * SECOND));
-        let replica = &mut self.replicas[index];
+        let (replica, broker) = (&mut self.replicas[index], self.random.usize(..scenario.policy.brokers));
         match self.random.u8(..18) {
             0 | 1 if scenario.has_bad_routes => {
                 let health =
@@ -138,7 +138,7 @@ impl World {
             }
             2 if scenario.has_handovers && !replica.is_stopping => {
                 replica.is_stopping = true;
-                replica.wire.events.push(Event::Stop);
+                replica.events.push(Event::Stop);
             }
             3 if scenario.reuses_ids => self.reuse_ids(),
             4 if scenario.reuses_ids => self.fail_over(),
@@ -147,15 +147,15 @@ impl World {
             _ if !scenario.has_outages => {}
             6 => self.replace_replica(index),
             7 => {
-                replica.wire.hang_up(now, &Fate::ConnectionLost);
-                replica.connects_at = if self.random.bool() { until } else { now };
+                replica.wires[broker].hang_up(now, &Fate::ConnectionLost);
+                replica.wires[broker].connects_at = if self.random.bool() { until } else { now };
             }
             8 => replica.paused_until = until,
             9 => replica.reads_fail_until = until,
             10 => replica.writes_fail_until = until,
-            11 if !replica.wire.channels.is_empty() && replica.blocked_until.is_none() => {
-                replica.blocked_until = Some(until);
-                replica.wire.events.push(Event::Sink(SinkState::Blocked));
+            11 if !replica.wires[broker].channels.is_empty() && replica.wires[broker].blocked_until.is_none() => {
+                replica.wires[broker].blocked_until = Some(until);
+                replica.wires[broker].events.push(Event::Link(broker, LinkState::Blocked));
             }
             12 => self.drops_connections_until = until,
             13 => STREAM_ROUTES.into_iter().for_each(|route| self.change_leader(route)),
@@ -167,6 +167,30 @@ impl World {
                 .for_each(|link| link.stalled_until = until),
             14 if scenario.has_streams => self.crash_postgres(),
             _ => {}
+        }
+    }
+
+    /// For good: on all replicas, or on all but one, which must then take over.
+    pub(super) fn lose_partner(&mut self) {
+        let spared = self.random.usize(..=self.replicas.len());
+        self.lacks_partner = spared == self.replicas.len();
+        let may_block = self.lacks_partner && !self.scenario.has_handovers && self.replicas.len() == 1;
+        for (_, replica) in self.replicas.iter_mut().enumerate().filter(|(index, _)| *index != spared) {
+            let wire = &mut replica.wires[1];
+            if may_block && !wire.channels.is_empty() && self.random.bool() {
+                wire.blocked_until = Some(Micros::MAX);
+                wire.events.push(Event::Link(1, LinkState::Blocked));
+            } else {
+                wire.hang_up(self.now, &Fate::ConnectionLost);
+                wire.connects_at = Micros::MAX;
+            }
+        }
+    }
+
+    pub(super) fn regain_partner(&mut self) {
+        self.lacks_partner = false;
+        for wire in self.replicas.iter_mut().flat_map(|replica| replica.wires.get_mut(1)) {
+            (wire.connects_at, wire.blocked_until) = (0, wire.blocked_until.and(Some(0)));
         }
     }
 
@@ -191,7 +215,7 @@ impl World {
             pauses.push(Pause { number: self.now, exchange, ..Pause::default() });
         }
         let told = self.replicas.iter_mut().filter(|_| self.random.bool());
-        told.for_each(|replica| replica.wire.events.push(Event::Changed));
+        told.for_each(|replica| replica.events.push(Event::Changed));
     }
 
     pub(super) fn set_health(&mut self, route: usize, health: Health) {

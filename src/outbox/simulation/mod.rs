@@ -14,6 +14,7 @@ use self::{
     promises::Promises,
     replica::Replica,
     table::{Stored, Table},
+    wire::PARTNER_EXCHANGE,
 };
 use super::{Backoff, Policy};
 use crate::message::{MILLISECOND, Micros, SECOND};
@@ -77,6 +78,8 @@ struct World {
     routes: [Route; ROUTES],
     streams: streams::Broker,
     drops_connections_until: Micros,
+    /// No replica has the second broker.
+    lacks_partner: bool,
     ids_reused_at: Micros,
     replicas: Vec<Replica>,
     serials: u64,
@@ -92,9 +95,12 @@ impl Scenario {
         let (replicas, window_bytes) = (*random.choice(&[1, 1, 2, 3]).unwrap(), random.usize(200..8000));
         // Only rows changed by hand, or by a replica that overlaps, may be left to the sweep.
         let needs_sweep = edits == Edits::Any || (has_outages && replicas > 1) || reuses_ids;
+        let brokers = random.usize(1..=2);
         // Tiny limits bring every boundary within reach of a few hundred rows.
         let policy = Policy {
-            window_rows: if random.bool() { random.usize(if has_bad_routes { 6 } else { 1 }..12) } else { 40 },
+            brokers,
+            window_rows: brokers
+                * if random.bool() { random.usize(if has_bad_routes { 6 } else { 1 }..12) } else { 40 },
             window_bytes,
             pipelined,
             backoff: Backoff { initial: 50 * MILLISECOND, max: 500 * MILLISECOND },
@@ -149,6 +155,7 @@ impl World {
             routes: Default::default(),
             streams: streams::Broker::default(),
             drops_connections_until: 0,
+            lacks_partner: false,
             ids_reused_at: Micros::MIN,
             replicas: Vec::new(),
             serials: 0,
@@ -201,12 +208,19 @@ impl World {
         loop {
             let routes = self.routes;
             // A row that was deleted while a silent queue had it still keeps its id and its key waiting.
-            let unconfirmed = self.replicas.iter().flat_map(|replica| replica.wire.unconfirmed());
+            let unconfirmed = self.replicas.iter().flat_map(|replica| replica.unconfirmed());
             let unconfirmed = unconfirmed.map(|publish| (publish.id, publish.content)).chain(self.streams.unread());
             let unconfirmed = unconfirmed.map(|(id, content)| (id, &self.promises.contents[&content]));
             let swallowed: Vec<_> = unconfirmed.filter(|(_, row)| routes[row.route].health == Health::Silent).collect();
+            let at_partner = |id, row: &Stored| {
+                let mut blocked = self.replicas.iter().flat_map(|replica| replica.wires[1].unconfirmed());
+                blocked.any(|sent| {
+                    sent.id == id || row.key.is_some_and(|key| self.promises.contents[&sent.content].key == Some(key))
+                })
+            };
             let is_excused = |id, row: &Stored| {
                 routes[row.route].health != Health::Well
+                    || (self.lacks_partner && (row.exchange() == PARTNER_EXCHANGE || at_partner(id, row)))
                     || self.table.orders.pause_of(&row.exchange()).is_some()
                     || swallowed.iter().any(|(other, sent)| *other == id || (sent.key.is_some() && sent.key == row.key))
             };
@@ -243,13 +257,17 @@ fn simulate(seed: u64) {
 
     // A route that was silent may have swallowed a probe, which only the timeout brings back.
     let lasting = world.routes.map(|route| route.health);
-    if world.scenario.has_outages && world.replicas.len() > 1 {
+    let has_outages = world.scenario.has_outages;
+    if has_outages && world.scenario.policy.brokers > 1 && world.random.bool() {
+        world.lose_partner();
+    } else if has_outages && world.replicas.len() > 1 {
         let owner = world.replicas.iter_mut().max_by_key(|replica| replica.partitions(world.now)).unwrap();
         *world.random.choice([&mut owner.reads_fail_until, &mut owner.writes_fail_until]).unwrap() = Micros::MAX;
     }
     world.await_rows(RECOVERY, "promise 4");
 
     (0..ROUTES).for_each(|route| world.set_health(route, Health::Well));
+    world.regain_partner();
     world.table.refuses_marks = false;
     world.table.orders.pauses.clear();
     world.replicas.iter_mut().for_each(|replica| (replica.reads_fail_until, replica.writes_fail_until) = (0, 0));

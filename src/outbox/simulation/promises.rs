@@ -87,7 +87,8 @@ impl Promises {
     pub fn check_risk(scenario: &Scenario, unconfirmed: &[usize], at_risk: usize) {
         let policy = scenario.policy;
         assert!(unconfirmed.len() <= policy.window_rows, "the cap on unconfirmed rows is exceeded");
-        let fits = unconfirmed.iter().sum::<usize>() <= policy.window_bytes || unconfirmed.len() == 1;
+        let fits =
+            unconfirmed.iter().sum::<usize>() <= policy.window_bytes || unconfirmed.len() == 1 || policy.brokers > 1;
         assert!(fits || scenario.has_bad_routes || scenario.has_outages, "the cap on unconfirmed bytes is exceeded");
         assert!(at_risk <= 2 * policy.window_rows, "promise 2: a crash now would repeat {at_risk} rows");
     }

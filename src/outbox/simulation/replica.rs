@@ -5,12 +5,13 @@ use std::collections::HashSet;
 use super::{
     DATABASE_EPOCH, Health, Promises, World, streams,
     table::Nature,
-    wire::{Publish, Wire},
+    wire::{PARTNER_EXCHANGE, Publish, Wire, publish_id},
 };
 use crate::{
     amqp::blame::{ChannelNumber, Closure, Fate},
-    message::{MILLISECOND, Micros, RowId, SECOND, Scope},
-    outbox::{Action, Ending, Event, Outbox, ReplayStep, SinkState},
+    message::{BrokerId, MILLISECOND, Micros, RowId, SECOND, Scope},
+    outbox::{Action, Broker, Brokers, Ending, Event, LinkState, Outbox, ReplayStep},
+    pattern::Pattern,
 };
 
 enum Statement {
@@ -20,7 +21,8 @@ enum Statement {
 
 pub struct Replica {
     outbox: Outbox,
-    pub wire: Wire,
+    pub wires: Vec<Wire>,
+    pub events: Vec<Event>,
     /// Each with the time at which it moves on.
     statements: Vec<(Micros, Statement)>,
     /// Rows that arrived through this replica and whose outcomes it has not tried to write.
@@ -28,9 +30,7 @@ pub struct Replica {
     deadline: Micros,
     spins: u32,
     pub is_stopping: bool,
-    pub connects_at: Micros,
     pub paused_until: Micros,
-    pub blocked_until: Option<Micros>,
     pub reads_fail_until: Micros,
     pub writes_fail_until: Micros,
 }
@@ -41,15 +41,17 @@ impl Replica {
     }
 
     pub fn next_moment(&self, now: Micros) -> Micros {
-        let is_busy = self.blocked_until.is_none() && !self.wire.busy_channels().is_empty();
-        let times = [
-            (is_busy || !self.wire.events.is_empty()).then_some(now),
-            self.wire.channels.is_empty().then_some(self.connects_at),
-            self.wire.blame.next_deadline().filter(|_| !self.wire.channels.is_empty()),
-            self.blocked_until,
-            self.statements.iter().map(|(at, _)| *at).min(),
-        ];
-        times.into_iter().flatten().fold(self.deadline, Micros::min).max(self.paused_until)
+        let statements = self.statements.iter().map(|(at, _)| *at).chain((!self.events.is_empty()).then_some(now));
+        let times = statements.chain(self.wires.iter().filter_map(|wire| wire.next_moment(now)));
+        times.fold(self.deadline, Micros::min).max(self.paused_until)
+    }
+
+    pub fn unconfirmed(&self) -> impl Iterator<Item = &Publish> {
+        self.wires.iter().flat_map(Wire::unconfirmed)
+    }
+
+    fn follow_orders(&mut self, now: Micros) {
+        self.wires.iter_mut().for_each(|wire| wire.follow_orders(now));
     }
 }
 
@@ -57,17 +59,21 @@ impl World {
     pub(super) fn new_replica(&mut self) -> Replica {
         let names: Vec<_> =
             streams::NAMES.map(String::from).into_iter().filter(|_| self.scenario.has_streams).collect();
+        let policy = self.scenario.policy;
+        let broker =
+            |exchanges| Broker { exchanges, confirm_timeout: policy.confirm_timeout, health: Default::default() };
+        let patterns = [Vec::new(), vec![Pattern(PARTNER_EXCHANGE.into())]];
+        let brokers = Brokers(patterns.into_iter().take(policy.brokers).map(broker).collect());
         Replica {
-            outbox: Outbox::new(self.scenario.policy, &names, Box::new(streams::encode), self.random.u64(..)),
-            wire: Wire::new(self.scenario.policy.backoff.initial),
+            outbox: Outbox::new(policy, brokers, &names, Box::new(streams::encode), self.random.u64(..)),
+            wires: (0..policy.brokers).map(|broker| Wire::new(broker, policy.backoff.initial)).collect(),
+            events: Vec::new(),
             statements: Vec::new(),
             at_risk: HashSet::new(),
             deadline: 0,
             spins: 0,
             is_stopping: false,
-            connects_at: 0,
             paused_until: 0,
-            blocked_until: None,
             reads_fail_until: 0,
             writes_fail_until: 0,
         }
@@ -83,7 +89,7 @@ impl World {
         let due: Vec<_> = self.replicas[index].statements.extract_if(.., |(at, _)| *at <= now).collect();
         for (_, statement) in due {
             match statement {
-                Statement::Answered(event) => self.replicas[index].wire.events.push(event),
+                Statement::Answered(event) => self.replicas[index].events.push(event),
                 Statement::Asked(action) => {
                     let (event, at) = (self.execute(index, action), now + self.latency());
                     self.replicas[index].statements.push((at, Statement::Answered(event)));
@@ -91,7 +97,7 @@ impl World {
             }
         }
         if self.replicas[index].paused_until <= now {
-            self.step_broker(index);
+            (0..self.scenario.policy.brokers).for_each(|broker| self.step_broker(index, broker));
             self.drive(index);
         }
     }
@@ -99,11 +105,12 @@ impl World {
     fn drive(&mut self, index: usize) {
         let (now, scenario) = (self.now, self.scenario);
         let replica = &mut self.replicas[index];
-        replica.wire.follow_orders(now);
-        if replica.wire.events.is_empty() && now < replica.deadline {
+        replica.follow_orders(now);
+        replica.events.extend(replica.wires.iter_mut().flat_map(|wire| wire.events.drain(..)));
+        if replica.events.is_empty() && now < replica.deadline {
             return;
         }
-        for event in std::mem::take(&mut replica.wire.events) {
+        for event in std::mem::take(&mut replica.events) {
             if let Event::Settled(id, outcome) = &event
                 && *outcome != crate::message::Outcome::Confirmed
             {
@@ -111,13 +118,13 @@ impl World {
             }
             replica.outbox.handle(now, event);
         }
-        replica.outbox.advance(now, &mut replica.wire);
-        for publish in replica.wire.just_written.drain(..) {
+        replica.outbox.advance(now, &mut replica.wires);
+        for publish in replica.wires.iter_mut().flat_map(|wire| wire.just_written.drain(..)) {
             self.promises.written(now, DATABASE_EPOCH + now, publish.content);
         }
-        let unconfirmed = replica.wire.unconfirmed().map(|publish| publish.content);
+        let unconfirmed = replica.unconfirmed().map(|publish| publish.content);
         self.promises.check_stop(&self.table.orders, replica.outbox.stopped_for(), unconfirmed);
-        let sizes: Vec<usize> = replica.wire.unconfirmed().map(|publish| publish.bytes).collect();
+        let sizes: Vec<usize> = replica.unconfirmed().map(|publish| publish.bytes).collect();
         // Marks for an earlier server are void, and their rows are that fault's duplicates.
         Promises::check_risk(
             &scenario,
@@ -127,7 +134,9 @@ impl World {
 
         while let Some(action) = self.replicas[index].outbox.next_action() {
             match action {
-                Action::Recall(ids) => self.replicas[index].wire.blame.recall(now, &ids),
+                Action::Recall(broker, ids) => {
+                    self.replicas[index].wires[broker].blame.recall(now, ids.into_iter().map(publish_id))
+                }
                 Action::Hush | Action::Serve(_) | Action::Tell(_) | Action::TellReplayed | Action::TellDoubt(..) => {}
                 Action::Stream(order) => self.carry_out(index, order),
                 Action::Exit(ending) => {
@@ -145,7 +154,7 @@ impl World {
         replica.deadline = replica.outbox.next_deadline(now).unwrap_or(Micros::MAX);
         replica.spins = if replica.deadline > now { 0 } else { replica.spins + 1 };
         assert!(replica.spins < 100, "promise 5: the driver spins");
-        replica.wire.follow_orders(now);
+        replica.follow_orders(now);
     }
 
     fn latency(&mut self) -> Micros {
@@ -178,7 +187,9 @@ impl World {
                 Event::Replayed(table.replay_step(step).filter(|_| is_heard))
             }
             Action::Numbers(step) => Event::Numbers(table.stream_step(now, step).filter(|_| is_heard)),
-            Action::Call(call) => Event::Renewed(table.call(now, call, scenario.partitions).filter(|_| is_heard)),
+            Action::Call(call) => Event::Renewed(
+                table.call(now, call, scenario.partitions, replica.outbox.reach(self.now)).filter(|_| is_heard),
+            ),
             Action::Write(write) => {
                 for record in write.records.iter().filter(|_| write.server == table.server) {
                     let row = table
@@ -200,40 +211,40 @@ impl World {
         }
     }
 
-    fn step_broker(&mut self, index: usize) {
+    fn step_broker(&mut self, index: usize, broker: BrokerId) {
         let (now, replica) = (self.now, &mut self.replicas[index]);
-        if replica.wire.channels.is_empty() {
-            replica.blocked_until = None;
-            if now >= replica.connects_at {
-                replica.wire.connect(now);
+        if replica.wires[broker].channels.is_empty() {
+            replica.wires[broker].blocked_until = None;
+            if now >= replica.wires[broker].connects_at {
+                replica.wires[broker].connect(now);
             }
             return;
         }
-        if replica.blocked_until.take_if(|until| *until <= now).is_some() {
-            replica.wire.events.push(Event::Sink(SinkState::Up));
+        if replica.wires[broker].blocked_until.take_if(|until| *until <= now).is_some() {
+            replica.wires[broker].events.push(Event::Link(broker, LinkState::Up));
         }
         // A queue that comes back confirms what it has.
-        for number in 0..replica.wire.channels.len() {
-            for place in 0..self.replicas[index].wire.channels[number].unanswered.len() {
-                let (publish, fate) = self.replicas[index].wire.channels[number].unanswered[place].clone();
+        for number in 0..replica.wires[broker].channels.len() {
+            for place in 0..self.replicas[index].wires[broker].channels[number].unanswered.len() {
+                let (publish, fate) = self.replicas[index].wires[broker].channels[number].unanswered[place].clone();
                 let route = self.promises.contents[&publish.content].route;
                 if fate.is_none() && self.routes[route].health != Health::Silent {
                     self.deliver(index, publish);
-                    self.replicas[index].wire.channels[number].unanswered[place].1 = Some(Fate::Acked);
+                    self.replicas[index].wires[broker].channels[number].unanswered[place].1 = Some(Fate::Acked);
                 }
             }
         }
         for _ in 0..self.random.usize(1..6) {
             let replica = &self.replicas[index];
-            let busy = replica.wire.busy_channels();
-            if let Some(number) = self.random.choice(busy).filter(|_| replica.blocked_until.is_none()) {
-                self.step_channel(index, number);
+            let busy = replica.wires[broker].busy_channels();
+            if let Some(number) = self.random.choice(busy).filter(|_| replica.wires[broker].blocked_until.is_none()) {
+                self.step_channel(index, broker, number);
             }
         }
     }
 
-    fn step_channel(&mut self, index: usize, number: ChannelNumber) {
-        let (now, wire) = (self.now, &mut self.replicas[index].wire);
+    fn step_channel(&mut self, index: usize, broker: BrokerId, number: ChannelNumber) {
+        let (now, wire) = (self.now, &mut self.replicas[index].wires[broker]);
         let channel = &mut wire.channels[number];
         let answerable = (0..channel.unanswered.len()).filter(|&place| channel.unanswered[place].1.is_some());
         if let Some(place) = self.random.choice(answerable.collect::<Vec<_>>()).filter(|_| self.random.bool()) {
@@ -249,8 +260,8 @@ impl World {
         let fate = match (row.nature, route.health) {
             (Nature::Invalid, _) => panic!("{row:?} was sent"),
             (nature, _) if nature == Nature::ClosesConnection || now < self.drops_connections_until => {
-                self.replicas[index].connects_at = now + 50 * MILLISECOND;
-                return self.replicas[index].wire.hang_up(now, &Fate::ConnectionLost);
+                self.replicas[index].wires[broker].connects_at = now + 50 * MILLISECOND;
+                return self.replicas[index].wires[broker].hang_up(now, &Fate::ConnectionLost);
             }
             (Nature::MissingExchange, _) => return wire.close_channel(now, number, &closed(Closure::NoSuchExchange)),
             (_, Health::Forbidden) => {
@@ -270,7 +281,7 @@ impl World {
         if fate == Some(Fate::Acked) {
             self.deliver(index, publish);
         }
-        let channel = &mut self.replicas[index].wire.channels[number];
+        let channel = &mut self.replicas[index].wires[broker].channels[number];
         channel.unread.pop_front();
         channel.unanswered.push((publish, fate));
     }

@@ -103,7 +103,7 @@ impl World {
                 return broker.links.iter_mut().filter(|open| open.id == link).for_each(|open| open.replica = None);
             }
         };
-        self.replicas[index].wire.events.push(Event::Stream(news));
+        self.replicas[index].events.push(Event::Stream(news));
     }
 
     pub(super) fn streams_are_busy(&self) -> bool {
@@ -131,7 +131,7 @@ impl World {
             if let Some(index) = link.replica.filter(|_| !link.unconfirmed.is_empty() && self.random.bool()) {
                 self.random.shuffle(&mut link.unconfirmed);
                 let numbers = link.unconfirmed.split_off(self.random.usize(..link.unconfirmed.len()));
-                self.replicas[index].wire.events.push(Event::Stream(News::Confirmed { link: link.id, numbers }));
+                self.replicas[index].events.push(Event::Stream(News::Confirmed { link: link.id, numbers }));
             }
         }
         broker.links.retain(|link| link.replica.is_some() || (!link.unread.is_empty() && self.random.u8(..50) > 0));
@@ -148,7 +148,7 @@ impl World {
             link.replica
                 .into_iter()
                 .zip([news])
-                .for_each(|(index, news)| self.replicas[index].wire.events.push(Event::Stream(news)));
+                .for_each(|(index, news)| self.replicas[index].events.push(Event::Stream(news)));
         }
     }
 }

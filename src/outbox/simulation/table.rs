@@ -8,7 +8,7 @@ use crate::{
     outbox::{
         Call, Census, Choice, Found, Hint, Hints, LEASE, Orders, Owed, Page, Read, Record, Renewal, ReplayNumber,
         ReplayStep, Reply, Snapshot, Standing, Sweep, Write, Writer, Written,
-        share::{Replica, Slots, slot_of},
+        share::{Reach, Replica, Report, Slots, slot_of},
     },
 };
 
@@ -57,6 +57,7 @@ impl Stored {
         match self.nature {
             _ if self.is_streamed => if self.route == STREAM_ROUTES[0] { "" } else { NAMES[1] }.into(),
             Nature::MissingExchange => "missing".into(),
+            _ if self.route >= 6 => super::wire::PARTNER_EXCHANGE.into(),
             _ => self.route.min(1).to_string(),
         }
     }
@@ -177,14 +178,15 @@ impl Table {
         Some((written, marked))
     }
 
-    pub fn call(&mut self, now: Micros, call: Call, partitions: u32) -> Option<Renewal> {
+    pub fn call(&mut self, now: Micros, call: Call, partitions: u32, reach: Reach) -> Option<Renewal> {
         self.roster.retain(|(_, expires_at)| *expires_at > now);
         let (Call::Renew { id, .. } | Call::Leave { id }) = call;
         let place = self.roster.iter().position(|(replica, _)| replica.id == id);
         let old = place.map(|place| self.roster.remove(place).0);
         let Call::Renew { is_ready, wanted, .. } = call else { return None };
         let taken = self.roster.iter().fold(0, |taken, (replica, _)| taken | replica.slots);
-        let replica = Replica { id, partitions, ready: is_ready, slots: wanted & !taken, ..Replica::default() };
+        let report = Report { reach, ..Report::default() };
+        let replica = Replica { id, partitions, ready: is_ready, slots: wanted & !taken, report, ..Replica::default() };
         let place = place.filter(|_| old.is_some_and(|old| old.ready == is_ready)).unwrap_or(self.roster.len());
         self.roster.insert(place, (replica, now + LEASE));
         let roster = self.roster.iter().map(|(replica, at)| Replica { expires_in: at - now, ..replica.clone() });
@@ -269,6 +271,7 @@ impl Table {
             Some(until) if until > now => Standing::Scheduled(until),
             Some(_) if row.key.is_some_and(|key| passed_keys.contains(&key)) => Standing::DueWithoutBody,
             Some(_) => Standing::Due(Box::new(Row {
+                broker: 0,
                 ticket,
                 key: row.key,
                 track: None,

@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 
 use crate::{
     amqp::blame::{Blame, ChannelNumber, Fate, MAIN, Order},
-    message::{Failure, Micros, Reason, Row, RowId},
+    message::{BrokerId, Failure, Micros, PublishId, Reason, Row, RowId},
     outbox::{
-        Event, SinkState,
+        Event, LinkState,
         sink::{Manner, Offer, Sink},
     },
 };
 
+pub const PARTNER_EXCHANGE: &str = "2";
 /// With this many publishes to a silent queue on it, the broker reads no more of a connection.
 const FLOW_CREDIT: usize = 20;
 
@@ -30,6 +31,9 @@ pub struct Channel {
 }
 
 pub struct Wire {
+    broker: BrokerId,
+    pub connects_at: Micros,
+    pub blocked_until: Option<Micros>,
     pub blame: Blame,
     /// Empty while there is no connection.
     pub channels: Vec<Channel>,
@@ -38,14 +42,29 @@ pub struct Wire {
 }
 
 impl Wire {
-    pub fn new(initial_backoff: Micros) -> Self {
-        Self { blame: Blame::new(initial_backoff), channels: Vec::new(), just_written: Vec::new(), events: Vec::new() }
+    pub fn new(broker: BrokerId, initial_backoff: Micros) -> Self {
+        let (channels, just_written, events) = Default::default();
+        Self {
+            broker,
+            connects_at: 0,
+            blocked_until: None,
+            blame: Blame::new(initial_backoff),
+            channels,
+            just_written,
+            events,
+        }
+    }
+
+    pub fn next_moment(&self, now: Micros) -> Option<Micros> {
+        let is_busy = self.blocked_until.is_none() && !self.busy_channels().is_empty();
+        let own = if self.channels.is_empty() { Some(self.connects_at) } else { self.blame.next_deadline() };
+        [(is_busy || !self.events.is_empty()).then_some(now), own, self.blocked_until].into_iter().flatten().min()
     }
 
     pub fn connect(&mut self, now: Micros) {
         self.channels = vec![Channel::default(), Channel::default()];
         self.blame.connected(now);
-        self.events.push(Event::Sink(SinkState::Up));
+        self.events.push(Event::Link(self.broker, LinkState::Up));
     }
 
     pub fn unconfirmed(&self) -> impl Iterator<Item = &Publish> {
@@ -65,7 +84,7 @@ impl Wire {
     }
 
     pub fn answer(&mut self, now: Micros, channel: ChannelNumber, id: RowId, fate: Fate) {
-        self.events.push(Event::Settled(id, self.blame.judge(now, channel, id, fate)));
+        self.events.push(Event::Settled(id, self.blame.judge(now, channel, publish_id(id), fate)));
     }
 
     pub fn close_channel(&mut self, now: Micros, number: ChannelNumber, fate: &Fate) {
@@ -78,7 +97,7 @@ impl Wire {
         if !self.channels.is_empty() {
             (0..self.channels.len()).for_each(|number| self.close_channel(now, number, fate));
             self.channels.clear();
-            self.events.push(Event::Sink(SinkState::Down));
+            self.events.push(Event::Link(self.broker, LinkState::Down));
         }
     }
 
@@ -103,17 +122,29 @@ impl Channel {
     }
 }
 
+pub fn publish_id(row: RowId) -> PublishId {
+    PublishId { sender: 0, row }
+}
+
+impl Sink for Vec<Wire> {
+    fn offer(&mut self, now: Micros, row: &mut Row, manner: Manner) -> Offer {
+        let is_partners = self.len() > 1 && row.message.exchange == PARTNER_EXCHANGE;
+        assert_eq!(row.broker, usize::from(is_partners), "a row goes to the wrong broker");
+        self[row.broker].offer(now, row, manner)
+    }
+}
+
 impl Sink for Wire {
     fn offer(&mut self, now: Micros, row: &mut Row, manner: Manner) -> Offer {
         if self.channels.is_empty() {
             return Offer::Full;
         }
-        let channel = match (self.blame.place(now, row, manner), &row.defect) {
+        let channel = match (self.blame.place(now, publish_id(row.ticket.id), row, manner), &row.defect) {
             (Err(offer), _) => return offer,
             (_, Some(defect)) => return Offer::Refused(Failure::new(Reason::Invalid, defect)),
             (Ok(channel), None) => channel,
         };
-        self.blame.sent(now, row, channel, manner);
+        self.blame.sent(now, publish_id(row.ticket.id), row, channel, manner);
         let content = row.message.ttl_ms.expect("the table puts it there") as u64;
         let publish = Publish { id: row.ticket.id, content, bytes: row.bytes() };
         self.channels[channel].unread.push_back(publish);

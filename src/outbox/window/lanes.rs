@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use crate::message::{LaneId, MILLISECOND, Micros, Row, Track};
+use super::brokers::Burden;
+use crate::message::{BrokerId, LaneId, MILLISECOND, Micros, Row, Track};
 
 pub struct Queued {
     pub row: Box<Row>,
@@ -25,6 +26,7 @@ struct Lane {
     queue: VecDeque<Queued>,
     unconfirmed: usize,
     /// Of the unconfirmed rows.
+    broker: BrokerId,
     track: Option<Track>,
     /// Nothing more is sent until every unconfirmed row of the lane is settled.
     is_stalled: bool,
@@ -79,6 +81,17 @@ impl Lanes {
         self.ready.pop_front()
     }
 
+    /// `weigh` takes a row's size.
+    pub fn burdens(&self, weigh: impl Fn(usize) -> usize) -> Vec<Burden> {
+        let burden = |(&id, lane): (&LaneId, &Lane)| {
+            let (head, has_unconfirmed) = (&lane.queue.front()?.row, lane.unconfirmed > 0);
+            let broker = if has_unconfirmed { lane.broker } else { head.broker };
+            let weight = lane.queue.iter().map(|queued| weigh(queued.bytes)).sum();
+            Some(Burden { lane: id, broker, first: head.ticket, weight, has_unconfirmed })
+        };
+        self.lanes.iter().filter_map(burden).collect()
+    }
+
     pub fn has_ready(&self) -> bool {
         !self.ready.is_empty()
     }
@@ -104,10 +117,11 @@ impl Lanes {
     /// Counts the row as unconfirmed, until `settled`.
     pub fn pop_head(&mut self, id: LaneId, stalls: bool) -> Queued {
         let head = self.change(id, |lane| {
+            let head = lane.queue.pop_front().expect("the caller has seen the head");
             lane.unconfirmed += 1;
-            lane.track = lane.queue.front().and_then(|head| head.row.track);
+            (lane.broker, lane.track) = (head.row.broker, head.row.track);
             (lane.is_stalled, lane.is_listed) = (stalls, false);
-            lane.queue.pop_front().expect("the caller has seen the head")
+            head
         });
         self.bytes -= head.bytes;
         head
@@ -152,7 +166,8 @@ impl Lane {
     /// One unconfirmed row for each key is what keeps order when the broker refuses a message. A stream
     /// refuses none, and takes them in the order of their numbers.
     fn may_send(&self, pipelined: bool) -> bool {
-        let is_on_track = self.queue.front().is_some_and(|head| head.row.track == self.track);
+        let is_on_track =
+            self.queue.front().is_some_and(|head| (head.row.broker, head.row.track) == (self.broker, self.track));
         self.unconfirmed == 0 || (is_on_track && (pipelined || self.track.is_some()) && !self.is_stalled)
     }
 }

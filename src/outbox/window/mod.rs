@@ -3,23 +3,28 @@
 //! A row is sent only after every earlier row of its lane was confirmed, and only while the table
 //! has just vouched for it. Any other outcome *cuts* the lane: its rows are dropped, to be read again.
 
+mod brokers;
 mod destinations;
 mod flights;
 mod gate;
 mod lanes;
+mod watch;
 
 use std::collections::VecDeque;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::{
+    brokers::BrokerSet,
     destinations::Wanted,
     flights::Flights,
     lanes::{Lanes, Queued},
+    watch::Link,
 };
 use self::{
+    brokers::{Brokers, Burden},
     destinations::{Destinations, Passage},
-    flights::Flight,
+    watch::Flight,
 };
 use super::{
     Orders, Policy,
@@ -65,18 +70,22 @@ pub enum Blame {
     UnlistedDestination,
 }
 
+/// The broker takes no more rows for now.
+struct Stalled {
+    is_full: bool,
+}
+
 pub struct Window {
     policy: Policy,
     lanes: Lanes,
     flights: Flights,
     destinations: Destinations,
+    brokers: Brokers,
     /// Lanes that the sink or an opening destination could not take yet.
     deferred: Vec<LaneId>,
     may_retry_deferred: bool,
     stale: Vec<LaneId>,
     being_checked: Vec<LaneId>,
-    /// A row for an open destination found no room.
-    is_full: bool,
     postponed_until: Micros,
     /// Those that wait for a stream or for the end of a pause, as far as the reader has been told to remember them.
     lanes_left: usize,
@@ -88,13 +97,13 @@ impl Window {
         Self {
             policy,
             lanes: Lanes::new(policy.pipelined),
-            flights: Flights::default(),
+            flights: Flights::new(&policy),
+            brokers: Brokers::new(policy),
             destinations: Destinations::new(policy, seed),
             deferred: Vec::new(),
             may_retry_deferred: false,
             stale: Vec::new(),
             being_checked: Vec::new(),
-            is_full: false,
             postponed_until: 0,
             lanes_left: 0,
             effects: VecDeque::new(),
@@ -107,6 +116,7 @@ impl Window {
 
     pub fn admit(&mut self, row: Box<Row>, checked_at: Micros) {
         self.lanes.push(Queued { bytes: row.bytes(), row, checked_at });
+        self.brokers.review_soon();
     }
 
     /// Drops every queued row. Those that are unconfirmed still get their outcomes.
@@ -114,10 +124,12 @@ impl Window {
         for lane in self.lanes.ids() {
             self.drop_queue(lane);
         }
-        for lane in self.deferred.drain(..).chain(self.stale.drain(..)).chain(self.being_checked.drain(..)) {
+        let taken = self.deferred.drain(..).chain(self.stale.drain(..)).chain(self.being_checked.drain(..));
+        for lane in taken.chain(self.brokers.take_held_back()) {
             self.lanes.give_back(lane);
         }
         self.destinations.forget_lanes();
+        self.brokers.forget_lanes();
         self.lanes_left = 0;
     }
 
@@ -137,94 +149,113 @@ impl Window {
     }
 
     /// Offers rows to the sink. With `unwritten` confirmed rows, a crash must repeat at most two windows.
-    pub fn publish(&mut self, now: Micros, unwritten: usize, orders: &Orders, sink: &mut impl Sink) {
+    pub fn publish(&mut self, now: Micros, mut unwritten: usize, orders: &Orders, sink: &mut impl Sink) {
         if std::mem::take(&mut self.may_retry_deferred) {
             self.deferred.drain(..).rev().for_each(|lane| self.lanes.put_first(lane));
         }
-        let window = self.policy.window_rows;
-        // Rows that fail unsent are written too, so they are bounded with the rest.
-        let mut unwritten = unwritten;
-        self.is_full = false;
-        while let Some(lane) = self.lanes.take_turn() {
-            let Some((head, follows)) = self.lanes.head(lane) else {
-                self.lanes.give_back(lane);
-                continue;
-            };
-            if orders.pause_of(&head.row.message.exchange).is_some() {
-                let first = head.row.ticket;
-                self.leave_until_restart(lane, first);
-                continue;
-            }
-            let has_room = self.flights.len() + unwritten < 2 * window;
-            let is_trusted = self.flights.trusts(&head.row.message);
-            let probed_for = match self.destinations.passage(&head.row.message, is_trusted) {
-                Passage::Open => None,
-                Passage::Probe(reason) => Some(reason),
-                Passage::Later => {
-                    self.deferred.push(lane);
-                    continue;
-                }
-                Passage::Shut(gate) => {
-                    // A forbidden exchange is often a mistyped one, and only a row with a record can be corrected.
-                    let failure = self.destinations.failure_at(gate);
-                    if failure.reason != Reason::Rejected || head.row.has_failed {
-                        let first = head.row.ticket;
-                        self.set_aside(lane, gate, first);
-                        self.lanes.give_back(lane);
-                    } else if has_room {
-                        unwritten += 1;
-                        let row = self.take_unsent(lane);
-                        self.fail_at(Some(gate), row, failure, 0);
-                    } else {
-                        return self.lanes.put_first(lane);
+        self.offer_all(now, &mut unwritten, orders, sink);
+        if self.brokers.review_at().is_some_and(|at| at <= now) {
+            self.shed_for_lagging_brokers(now);
+            self.offer_all(now, &mut unwritten, orders, sink);
+        }
+    }
+
+    fn offer_all(&mut self, now: Micros, unwritten: &mut usize, orders: &Orders, sink: &mut impl Sink) {
+        self.brokers.start_publishing();
+        let mut open = self.flights.up();
+        while open != 0
+            && let Some(lane) = self.brokers.next_held_back(open).or_else(|| self.lanes.take_turn())
+        {
+            match self.lanes.head(lane).map(|(head, _)| head.row.broker) {
+                None => self.lanes.give_back(lane),
+                Some(broker) if open >> broker & 1 == 0 => self.brokers.hold_back(broker, lane),
+                Some(broker) => {
+                    if let Err(Stalled { is_full }) = self.offer(now, lane, unwritten, orders, sink) {
+                        self.brokers.stall(broker, lane, is_full);
+                        open &= !(1 << broker);
                     }
-                    continue;
                 }
-            };
-            // A row above the byte cap goes alone. Publishes that may never be confirmed do not count.
-            let fits = |unconfirmed: usize| unconfirmed == 0 || unconfirmed + head.bytes <= self.policy.window_bytes;
-            let fits = fits(self.flights.bytes()) || fits(self.flights.prompt_sizes().sum());
-            if !(has_room && fits && self.flights.len() < window) {
-                self.is_full = true;
-                return self.lanes.put_first(lane);
-            }
-            if head.is_stale(now) {
-                self.stale.push(lane);
-                continue;
-            }
-            let digest = head.row.message.digest();
-            let manner =
-                Manner { follows, may_be_silent: probed_for == Some(Reason::Timeout), checked_at: head.checked_at };
-            match sink.offer(now, &mut head.row, manner) {
-                Offer::Taken { is_apart } => {
-                    let Queued { row, bytes, .. } = self.lanes.pop_head(lane, is_apart);
-                    self.effects.push_back(Effect::LeftQueue(lane, bytes));
-                    self.destinations.sent(&row, is_trusted);
-                    self.flights.add(now, row, bytes, digest, manner.may_be_silent, is_trusted);
-                }
-                Offer::Refused(failure) => {
-                    unwritten += 1;
-                    let row = self.take_unsent(lane);
-                    self.fail(row, failure, 0);
-                }
-                Offer::AfterItsLane => self.lanes.stall(lane),
-                Offer::SetAside => {
-                    let first = head.row.ticket;
-                    self.leave_until_restart(lane, first);
-                }
-                Offer::Later => self.deferred.push(lane),
-                Offer::NotBefore(at) => {
-                    self.postponed_until = self.postponed_until.max(at);
-                    self.cut(lane, Until::Time(at));
-                    self.lanes.give_back(lane);
-                }
-                Offer::OverCap => {
-                    self.is_full = true;
-                    return self.lanes.put_first(lane);
-                }
-                Offer::Full => return self.lanes.put_first(lane),
             }
         }
+    }
+
+    /// Rows that fail unsent are written too, so they are counted into `unwritten`.
+    fn offer(
+        &mut self,
+        now: Micros,
+        lane: LaneId,
+        unwritten: &mut usize,
+        orders: &Orders,
+        sink: &mut impl Sink,
+    ) -> Result<(), Stalled> {
+        let (head, follows) = self.lanes.head(lane).expect("the caller has seen the head");
+        let (first, broker, policy) = (head.row.ticket, head.row.broker, &self.policy);
+        if orders.pause_of(&head.row.message.exchange).is_some() {
+            self.leave_until_restart(lane, first);
+            return Ok(());
+        }
+        let (has_room, at_broker) = (self.flights.len() + *unwritten < 2 * policy.window_rows, self.flights.at(broker));
+        let is_trusted = at_broker.trusts(&head.row.message);
+        let probed_for = match self.destinations.passage(&head.row.message, is_trusted) {
+            Passage::Open => None,
+            Passage::Probe(reason) => Some(reason),
+            Passage::Later => {
+                self.deferred.push(lane);
+                return Ok(());
+            }
+            Passage::Shut(gate) => {
+                // A forbidden exchange is often a mistyped one, and only a row with a record can be corrected.
+                let failure = self.destinations.failure_at(gate);
+                if failure.reason != Reason::Rejected || head.row.has_failed {
+                    self.set_aside(lane, gate, first);
+                    self.lanes.give_back(lane);
+                } else if has_room {
+                    *unwritten += 1;
+                    let row = self.take_unsent(lane);
+                    self.fail_at(Some(gate), row, failure, 0);
+                } else {
+                    return Err(Stalled { is_full: false });
+                }
+                return Ok(());
+            }
+        };
+        // A row above the byte cap goes alone. Publishes that may never be confirmed do not count.
+        let fits = |unconfirmed: usize| unconfirmed == 0 || unconfirmed + head.bytes <= policy.bytes_a_broker();
+        let fits = fits(at_broker.bytes()) || fits(at_broker.prompt_bytes());
+        if !(has_room && fits && at_broker.len() < policy.rows_a_broker()) {
+            return Err(Stalled { is_full: true });
+        }
+        if head.is_stale(now) {
+            self.stale.push(lane);
+            return Ok(());
+        }
+        let digest = head.row.message.digest();
+        let manner =
+            Manner { follows, may_be_silent: probed_for == Some(Reason::Timeout), checked_at: head.checked_at };
+        match sink.offer(now, &mut head.row, manner) {
+            Offer::Taken { is_apart } => {
+                let Queued { row, bytes, .. } = self.lanes.pop_head(lane, is_apart);
+                self.effects.push_back(Effect::LeftQueue(lane, bytes));
+                self.destinations.sent(&row, is_trusted);
+                self.flights.at_mut(broker).add(now, row, bytes, digest, manner.may_be_silent, is_trusted);
+            }
+            Offer::Refused(failure) => {
+                *unwritten += 1;
+                let row = self.take_unsent(lane);
+                self.fail(row, failure, 0);
+            }
+            Offer::AfterItsLane => self.lanes.stall(lane),
+            Offer::SetAside => self.leave_until_restart(lane, first),
+            Offer::Later => self.deferred.push(lane),
+            Offer::NotBefore(at) => {
+                self.postponed_until = self.postponed_until.max(at);
+                self.cut(lane, Until::Time(at));
+                self.lanes.give_back(lane);
+            }
+            Offer::OverCap => return Err(Stalled { is_full: true }),
+            Offer::Full => return Err(Stalled { is_full: false }),
+        }
+        Ok(())
     }
 
     pub fn settle(&mut self, now: Micros, id: RowId, outcome: Outcome) {
@@ -234,6 +265,7 @@ impl Window {
         let gate = self.destinations.answered(now, &row, flight.is_trusted, &outcome);
         match outcome {
             Outcome::Confirmed => {
+                self.brokers.confirmed(now, row.broker, flight.bytes);
                 self.lanes.settled(row.lane());
                 self.effects.push_back(Effect::Confirmed { row, digest: flight.digest, took });
             }
@@ -248,12 +280,13 @@ impl Window {
     }
 
     /// Returns the publishes that the sink is to give up on.
-    pub fn watch(&mut self, now: Micros) -> Vec<RowId> {
-        if self.flights.watch_at().is_none_or(|watch_at| now < watch_at) {
+    pub fn watch(&mut self, now: Micros, link: Link) -> Vec<RowId> {
+        let watch = self.flights.at_mut(link.broker);
+        if !watch.is_due(now) {
             return Vec::new();
         }
-        let silent = self.flights.watch(now, &self.policy, self.is_full && self.lanes.has_ready());
-        let late = self.flights.late().filter_map(|Flight { row, is_trusted, .. }| {
+        let silent = watch.watch(now, &self.policy, link, self.brokers.is_full(link.broker));
+        let late = watch.late().filter_map(|Flight { row, is_trusted, .. }| {
             Some((row.lane(), row.ticket, self.destinations.overdue(row, *is_trusted)?))
         });
         for (lane, first, gate) in late.collect::<Vec<_>>() {
@@ -268,9 +301,10 @@ impl Window {
         silent
     }
 
-    /// A blocked broker has as long as it needs.
-    pub fn unblocked(&mut self, now: Micros) {
-        self.flights.restart_clocks(now);
+    pub fn set_up(&mut self, now: Micros, up: BrokerSet) {
+        self.flights.set_up(now, up);
+        self.brokers.review_soon();
+        self.sink_has_room();
     }
 
     /// The rows that have waited too long to go unchecked. `checked` or `clear` must follow.
@@ -306,11 +340,16 @@ impl Window {
     }
 
     pub fn next_wanted(&mut self, now: Micros) -> Option<Wanted> {
-        self.destinations.next_wanted(now)
+        self.brokers.next_wanted().or_else(|| self.destinations.next_wanted(now))
     }
 
     pub fn next_wanted_at(&self) -> Option<Micros> {
         self.destinations.next_alarm()
+    }
+
+    /// When `publish` is to see which brokers lag.
+    pub fn review_at(&self) -> Option<Micros> {
+        self.brokers.review_at().filter(|_| self.flights.up() != 0)
     }
 
     pub fn shut(&self) -> Vec<&Shut> {
@@ -328,16 +367,27 @@ impl Window {
     /// Whether it holds more than ordinary rows could fill it with.
     pub fn is_laden(&self) -> bool {
         let is_much = |unconfirmed: usize| self.lanes.bytes() + unconfirmed > 3 * self.policy.window_bytes;
-        is_much(self.flights.bytes()) && is_much(self.flights.prompt_sizes().sum())
+        is_much(self.flights.bytes()) && is_much(self.flights.prompt_bytes())
     }
 
-    /// Whether the sink has put a row off, with no record of that in the table.
+    /// Whether a row is put off, by the sink or for want of its broker, with no record of that in the table.
     pub fn has_postponed(&self, now: Micros) -> bool {
-        now < self.postponed_until
+        now < self.postponed_until || self.brokers.lagging() & !self.flights.up() != 0
     }
 
     pub fn is_idle(&self) -> bool {
-        self.lanes.is_empty() && !self.destinations.has_lanes_to_release()
+        let brokers_owe_lanes = self.brokers.has_wanted() || self.brokers.lagging() & self.flights.up() != 0;
+        self.lanes.is_empty() && !self.destinations.has_lanes_to_release() && !brokers_owe_lanes
+    }
+
+    fn shed_for_lagging_brokers(&mut self, now: Micros) {
+        let burdens = self.lanes.burdens(|bytes| self.brokers.weight_of(bytes));
+        for Burden { lane, broker, first, .. } in self.brokers.review(now, self.flights.up(), burdens) {
+            let until = if self.brokers.wait(broker, lane) { Until::Reopened(first) } else { Until::Retry };
+            self.cut(lane, until);
+        }
+        // A lane that was cut may come back with a row for another broker.
+        self.brokers.take_held_back().into_iter().rev().for_each(|lane| self.lanes.put_first(lane));
     }
 
     fn take_unsent(&mut self, lane: LaneId) -> Box<Row> {

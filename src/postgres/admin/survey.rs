@@ -24,6 +24,7 @@ const SPANS: i128 = 100;
 const ROWS_A_SPAN: usize = 50;
 const MAX_FAILURES_COUNTED: usize = 500_000;
 const WORST_KEYS: usize = 10;
+pub const LATE_SECONDS: f64 = 60.0;
 
 #[derive(Clone, Copy, Default, Serialize)]
 pub struct Counts {
@@ -36,6 +37,23 @@ pub struct Counts {
 }
 
 impl Counts {
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            pending: self.pending + other.pending,
+            scheduled: self.scheduled + other.scheduled,
+            retrying: self.retrying + other.retrying,
+            held: self.held + other.held,
+            dead: self.dead + other.dead,
+            published: self.published + other.published,
+        }
+    }
+
+    /// Orders outboxes by how much they need an operator.
+    pub fn badness(self, is_failing: bool, has_shut: bool, oldest_age_seconds: f64) -> impl Ord + use<> {
+        let is_late = oldest_age_seconds > LATE_SECONDS;
+        (is_failing, self.dead, is_late, has_shut, self.retrying, oldest_age_seconds as u64, self.pending + self.held)
+    }
+
     pub fn by_state(self) -> [(&'static str, u64); 6] {
         [
             ("pending", self.pending),
@@ -59,13 +77,14 @@ pub struct FailureGroup {
 
 impl FailureGroup {
     /// Safe to paste into a shell, whatever the row's text is.
-    pub fn retry_command(&self) -> String {
+    pub fn retry_command(&self, outbox: &str) -> String {
         let option = |name: &str, text: &str| match text.contains(char::is_control) {
             true => String::new(),
             false => format!(" --{name}='{}'", text.replace('\'', r"'\''")),
         };
         let destination = option("exchange", &self.exchange) + &option("routing-key", &self.routing_key);
-        format!("outbox-relay failed retry --reason={}{destination}", self.reason)
+        let outbox = if outbox.is_empty() { String::new() } else { option("outbox", outbox) };
+        format!("outbox-relay failed retry{outbox} --reason={}{destination}", self.reason)
     }
 }
 

@@ -35,6 +35,10 @@ impl Peer {
         self.send(&[method(publish.channel, (60, 50), &arguments), publish.content.clone()].concat());
     }
 
+    pub fn block(&mut self) {
+        self.send(&method(0, (10, 60), &[&short("low on memory")]));
+    }
+
     pub fn hang_up(&mut self) {
         let _ = self.0.shutdown(Shutdown::Both);
     }
