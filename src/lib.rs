@@ -12,6 +12,7 @@ mod outbox;
 mod pattern;
 mod postgres;
 mod relay;
+mod rota;
 mod socket;
 mod stream;
 mod telemetry;

@@ -4,6 +4,7 @@ use std::{
     borrow::Cow,
     fmt,
     hash::{Hash, Hasher},
+    sync::Arc,
     time::Duration,
 };
 
@@ -142,6 +143,8 @@ pub struct Row {
     pub message: Message,
     /// Why the row could not even be read into a message.
     pub defect: Option<String>,
+    /// Its part of the process's room for large bodies, which is given back when it is dropped.
+    pub room: Option<Arc<dyn Send + Sync>>,
 }
 
 impl Row {

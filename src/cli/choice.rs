@@ -7,7 +7,7 @@ use crate::{
 
 pub const MATCHES: [&str; 4] = ["key", "key_prefix", "exchange", "routing_key"];
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Which rows")]
 pub struct Matches {
     /// Rows with this ordering key
@@ -37,7 +37,7 @@ impl Matches {
 }
 
 /// At least one of these, for the commands that take rows in any state.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(
     next_help_heading = "Which rows",
     group = clap::ArgGroup::new("choice").required(true).multiple(true).args(["ids", "message_id"]).args(MATCHES)
@@ -54,6 +54,10 @@ pub struct Rows {
 }
 
 impl Rows {
+    pub fn has_ids(&self) -> bool {
+        !self.ids.is_empty()
+    }
+
     pub fn filter(&self) -> RowFilter {
         let ids = Some(self.ids.clone()).filter(|ids| !ids.is_empty());
         RowFilter { ids, message_id: self.message_id.clone(), ..self.matches.filter() }

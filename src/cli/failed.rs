@@ -1,15 +1,13 @@
-use std::sync::Arc;
-
 use anyhow::{Context, Result, bail};
 use clap::builder::PossibleValuesParser;
 use serde_json::json;
 
 use super::{
     choice::{MATCHES, Matches},
-    output::{self, Format, print, shortened, table},
+    output::{self, Format, NotFound, print, shortened, table},
 };
 use crate::{
-    config::{Settings, SettingsError},
+    config::SettingsError,
     message::{Reason, RowId},
     outbox::BEFORE_ALL,
     postgres::{Correction, FailedFilter, RowFilter, RowReport, Store},
@@ -17,7 +15,7 @@ use crate::{
 
 const BATCH_ROWS: usize = 1000;
 
-#[derive(clap::Subcommand)]
+#[derive(Clone, clap::Subcommand)]
 pub enum Command {
     /// List retrying and dead rows, oldest first
     List {
@@ -61,7 +59,7 @@ pub enum Command {
     },
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Which rows")]
 pub struct Choice {
     /// Row ids
@@ -83,7 +81,7 @@ pub struct Choice {
     all: bool,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Change {
     /// Say how many rows would change, and change nothing
     #[arg(long)]
@@ -107,27 +105,39 @@ impl Choice {
     }
 }
 
-pub async fn execute(settings: Arc<Settings>, command: Command) -> Result<()> {
-    let mut store = Store::open(settings).await?;
+impl Command {
+    pub fn format(&self) -> Format {
+        match self {
+            Self::List { format, .. } | Self::Show { format, .. } => *format,
+            Self::Retry { change, .. } | Self::Discard { change, .. } => change.format,
+        }
+    }
+
+    pub fn changes_by_id(&self) -> bool {
+        matches!(self, Self::Retry { change, .. } | Self::Discard { change, .. } if change.choice.filter().rows.ids.is_some())
+    }
+}
+
+pub async fn execute(store: &mut Store, command: Command) -> Result<()> {
     match command {
-        Command::List { choice, limit, format } => list(&mut store, &choice.filter(), limit.into(), format).await,
-        Command::Show { id, payload, format } => show(&mut store, id, payload, format).await,
+        Command::List { choice, limit, format } => list(store, &choice.filter(), limit.into(), format).await,
+        Command::Show { id, payload, format } => show(store, id, payload, format).await,
         Command::Retry { change, set_exchange, set_routing_key } => {
             if store.settings.acts_on_inbox && (set_exchange.is_some() || set_routing_key.is_some()) {
                 bail!(SettingsError(vec!["a row of the inbox has arrived, so its destination cannot be set".into()]));
             }
-            let ids = chosen(&mut store, &change.choice).await?;
+            let ids = chosen(store, &change.choice).await?;
             let correction = Correction { exchange: set_exchange, routing_key: set_routing_key };
             let retry = async |store: &mut Store, batch: &[RowId]| store.retry(batch, &correction).await;
-            apply(&mut store, &change, &ids, "retried", retry).await.map(drop)
+            apply(store, &change, &ids, "retried", retry).await.map(drop)
         }
         Command::Discard { change, yes } => {
-            let ids = chosen(&mut store, &change.choice).await?;
+            let ids = chosen(store, &change.choice).await?;
             if !(yes || change.dry_run || ids.is_empty()) {
                 let rows = output::rows(ids.len() as u64);
                 output::confirm(&format!("Discard {rows}, for good, and let the later rows of their keys go?"))?;
             }
-            discard(&mut store, &change, &ids).await
+            discard(store, &change, &ids).await
         }
     }
 }
@@ -176,14 +186,14 @@ async fn list(store: &mut Store, filter: &FailedFilter, limit: usize, format: Fo
         ))?,
     }
     if ids.len() > limit {
-        eprintln!("These are the first {limit}; --limit shows more.");
+        output::remark(format!("These are the first {limit}; --limit shows more."));
     }
     Ok(())
 }
 
 async fn show(store: &mut Store, id: RowId, with_payload: bool, format: Format) -> Result<()> {
     let row = store.describe_rows(&[id]).await?.pop().filter(|row| row.reason.is_some());
-    let row = row.with_context(|| format!("row {id} is not retrying or dead"))?;
+    let row = row.ok_or_else(|| NotFound(format!("row {id} is not retrying or dead")))?;
     let mut report = json!(row);
     report["cure"] = json!(row.reason.as_deref().and_then(Reason::named).map(Reason::cure));
     if with_payload {

@@ -2,12 +2,15 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::output::{self, print};
+use super::{
+    outboxes::Outboxes,
+    output::{self, Format, print},
+};
 use crate::{
     config::{Needs, Settings},
     postgres::{
-        Grantee, OptionalIndex, Session, Shape, Step, Store, apply_step, installed_version, migrate, migration_script,
-        missing_steps,
+        Grantee, OptionalIndex, Session, Shape, Step, Store, Tour, apply_step, installed_version, migrate,
+        migration_script, missing_steps,
     },
 };
 
@@ -39,32 +42,46 @@ impl Arguments {
     }
 }
 
-pub async fn execute(shared: Arc<Settings>, arguments: Arguments) -> Result<()> {
-    let settings = &*shared;
-    let mut session = Session::new(&settings.database);
+pub async fn execute(outboxes: &Outboxes, arguments: Arguments) -> Result<()> {
+    if !arguments.print || outboxes.only().is_some() {
+        let take_steps = async |tour: &mut Tour, settings: &Arc<Settings>| match arguments.print {
+            true => one(&mut Session::new(&settings.database), settings, &arguments).await,
+            false => one(tour.session(settings).await?, settings, &arguments).await,
+        };
+        return outboxes.run(Tour::default(), Format::default(), take_steps).await;
+    }
+    let print_steps = async |_: &mut Tour, settings: &Arc<Settings>| {
+        print(format!("-- The outbox {}.", output::printable(&settings.name)))?;
+        one(&mut Session::new(&settings.database), settings, &arguments).await
+    };
+    outboxes.ask(Tour::default(), print_steps).await.into_iter().try_for_each(|answer| answer.result)
+}
+
+async fn one(session: &mut Session, shared: &Arc<Settings>, arguments: &Arguments) -> Result<()> {
+    let settings = &**shared;
     if arguments.print && !arguments.grants.is_empty() {
-        return print(grants(&mut session, settings, &arguments.grants).await?.trim_end());
+        return print(grants(session, settings, &arguments.grants).await?.trim_end());
     }
     if arguments.print && arguments.index.len() + arguments.drop_index.len() > 0 {
-        return index_steps(&mut session, settings, &arguments).await?.iter().try_for_each(print_step);
+        return index_steps(session, settings, arguments).await?.iter().try_for_each(print_step);
     }
     if let Some(from) = arguments.from.or((arguments.print && !settings.table.is_adopted).then_some(0)) {
         return print(migration_script(settings, from));
     }
     let mut steps = Vec::new();
     if settings.table.is_adopted {
-        let shape = Shape::read(&mut session, &settings.table).await?;
-        steps = missing_steps(&mut session, settings, &shape).await?;
+        let shape = Shape::read(session, &settings.table).await?;
+        steps = missing_steps(session, settings, &shape).await?;
     }
     if arguments.print {
-        if let Some(from) = installed_version(&mut session, settings).await? {
+        if let Some(from) = installed_version(session, settings).await? {
             print(migration_script(settings, from))?;
         }
         return steps.iter().try_for_each(print_step);
     }
 
     let schema = &settings.database.schema;
-    let (before, after) = migrate(&mut session, settings).await?;
+    let (before, after) = migrate(session, settings).await?;
     print(format!(
         "the schema {schema} is {} version {after}",
         if before == after { "up to date, at" } else { "now at" }
@@ -77,7 +94,7 @@ pub async fn execute(shared: Arc<Settings>, arguments: Arguments) -> Result<()> 
     }
     for step in &steps {
         if arguments.alter_table {
-            apply_step(&mut session, step).await?;
+            apply_step(session, step).await?;
         }
         print(format!("{}: {}", if arguments.alter_table { "done" } else { "not done" }, step.purpose))?;
     }
@@ -87,12 +104,12 @@ pub async fn execute(shared: Arc<Settings>, arguments: Arguments) -> Result<()> 
             settings.table.name
         ))?;
     }
-    for step in index_steps(&mut session, settings, &arguments).await? {
-        output::while_busy(step.purpose, apply_step(&mut session, &step)).await?;
+    for step in index_steps(session, settings, arguments).await? {
+        output::while_busy(step.purpose, apply_step(session, &step)).await?;
         print(format!("done: {}", step.purpose))?;
     }
     if !arguments.grants.is_empty() {
-        let statements = grants(&mut session, settings, &arguments.grants).await?;
+        let statements = grants(session, settings, &arguments.grants).await?;
         let granted = session.script(&statements).await;
         granted.context("nothing was granted; each role must exist, and the tables' owner must run this")?;
         print("done: the grants")?;

@@ -7,6 +7,7 @@ mod healthcheck;
 mod inbox;
 mod init;
 mod migrate;
+mod outboxes;
 mod output;
 mod pause;
 mod remove;
@@ -25,8 +26,10 @@ use std::{
 use anyhow::{Result, bail};
 use clap::{CommandFactory, Parser, Subcommand};
 
+use self::outboxes::Outboxes;
 use crate::{
     config::{Needs, Settings, SettingsError, hide_system_roots},
+    postgres::Store,
     telemetry::logs,
 };
 
@@ -44,6 +47,9 @@ struct Cli {
     /// Act on the inbox, or on one queue of it, and not on the outbox
     #[arg(long, global = true, require_equals = true, value_name = "QUEUE", help_heading = "Settings")]
     inbox: Option<Option<String>>,
+    /// Act on this outbox only, where the settings have many; it can be given several times
+    #[arg(long, global = true, value_name = "NAME", help_heading = "Settings")]
+    outbox: Vec<String>,
     #[command(subcommand)]
     command: Command,
 }
@@ -58,6 +64,19 @@ enum Command {
     Status(output::Format),
     /// Check the whole set-up and say how to mend each fault
     Doctor(doctor::Arguments),
+    #[command(flatten)]
+    OnRows(OnRows),
+    /// Write a settings file for an outbox table that already exists
+    Init(init::Arguments),
+    /// Probe a running relay, for images with no shell
+    Healthcheck(healthcheck::Arguments),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+/// These do the same in each outbox.
+#[derive(Clone, Subcommand)]
+enum OnRows {
     /// Find rows in any state, and say why an unpublished one waits
     Show(show::Arguments),
     /// List, show, retry or discard the rows that are retrying or dead
@@ -73,12 +92,33 @@ enum Command {
     Erase(remove::Arguments),
     /// Send published rows again
     Replay(replay::Arguments),
-    /// Write a settings file for an outbox table that already exists
-    Init(init::Arguments),
-    /// Probe a running relay, for images with no shell
-    Healthcheck(healthcheck::Arguments),
-    /// Print a completion script for a shell
-    Completions { shell: clap_complete::Shell },
+}
+
+impl OnRows {
+    async fn execute(self, outboxes: &Outboxes) -> Result<()> {
+        let (format, changes_by_number) = match &self {
+            Self::Show(arguments) => (arguments.format, false),
+            Self::Failed(command) => (command.format(), command.changes_by_id()),
+            Self::Pause(pause::PauseArguments { common: arguments, .. }) | Self::Resume(arguments) => {
+                (arguments.format, false)
+            }
+            Self::Cancel(arguments) | Self::Erase(arguments) => (arguments.format, arguments.rows.has_ids()),
+            Self::Replay(arguments) => (arguments.format(), arguments.goes_by_number()),
+        };
+        if changes_by_number {
+            outboxes.just_one("each outbox numbers its own rows and replays")?;
+        }
+        let act = async |store: &mut Store| match self.clone() {
+            Self::Show(arguments) => show::execute(store, arguments).await,
+            Self::Failed(command) => failed::execute(store, command).await,
+            Self::Pause(arguments) => pause::pause(store, arguments).await,
+            Self::Resume(arguments) => pause::resume(store, arguments).await,
+            Self::Cancel(arguments) => remove::cancel(store, arguments).await,
+            Self::Erase(arguments) => remove::erase(store, arguments).await,
+            Self::Replay(arguments) => replay::execute(store, arguments).await,
+        };
+        outboxes.visit(format, act).await
+    }
 }
 
 pub fn main() -> ExitCode {
@@ -108,40 +148,40 @@ pub fn main() -> ExitCode {
 
 async fn execute(cli: Cli, backlog: &mut Option<logs::Backlog>) -> Result<ExitCode> {
     let is_daemon = matches!(&cli.command, Command::Run(arguments) if arguments.needs() == Needs::Both);
-    let mut load = |needs| -> Result<Arc<Settings>, SettingsError> {
+    let mut load = |needs| -> Result<Outboxes, SettingsError> {
         let variables =
             std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-        let mut settings = Settings::load(cli.config.as_deref(), variables.collect(), needs)?;
-        if let Some(only_queue) = cli.inbox.clone() {
-            settings = settings.for_inbox(only_queue);
+        let mut all =
+            Settings::choose(Settings::load(cli.config.as_deref(), variables.collect(), needs)?, &cli.outbox)?;
+        if let Some(only_queue) = &cli.inbox {
+            all = all.into_iter().map(|settings| settings.for_inbox(only_queue.clone())).collect();
+            if all.iter().any(|settings| !settings.inbox.queues.is_empty()) {
+                all.retain(|settings| !settings.inbox.queues.is_empty());
+            }
         }
-        if settings.database.target().is_ok_and(|target| target.tls.ca.is_some()) {
+        if all.iter().any(|settings| settings.database.target().is_ok_and(|target| target.tls.ca.is_some())) {
             // SAFETY: the runtime has one thread, and the log's starts below.
             unsafe { hide_system_roots() };
         }
         match is_daemon {
-            true => *backlog = Some(logs::init_lossy(&settings.log)),
-            false => logs::init(&settings.log),
+            true => *backlog = Some(logs::init_lossy(&all[0].log)),
+            false => logs::init(&all[0].log),
         }
-        Ok(Arc::new(settings))
+        Ok(Outboxes(all.into_iter().map(Arc::new).collect()))
     };
     match cli.command {
-        Command::Replay(_) | Command::Init(_) | Command::Migrate(_) if cli.inbox.is_some() => {
+        Command::OnRows(OnRows::Replay(_)) | Command::Init(_) | Command::Migrate(_) if cli.inbox.is_some() => {
             bail!(SettingsError(vec!["this command does not take --inbox".into()]))
         }
-        Command::Run(arguments) => run::execute(load(arguments.needs())?, arguments).await?,
-        Command::Migrate(arguments) => migrate::execute(load(arguments.needs())?, arguments).await?,
-        Command::Status(format) => status::execute(load(Needs::Database)?, format).await?,
+        Command::Run(arguments) => run::execute(&load(arguments.needs())?, arguments).await?,
+        Command::Migrate(arguments) => migrate::execute(&load(arguments.needs())?, arguments).await?,
+        Command::Status(format) => status::execute(&load(Needs::Database)?, format).await?,
         Command::Doctor(arguments) => return doctor::execute(load(Needs::Both), arguments).await,
-        Command::Show(arguments) => show::execute(load(Needs::Database)?, arguments).await?,
-        Command::Failed(command) => failed::execute(load(Needs::Database)?, command).await?,
-        Command::Pause(arguments) => pause::pause(load(Needs::Database)?, arguments).await?,
-        Command::Resume(arguments) => pause::resume(load(Needs::Database)?, arguments).await?,
-        Command::Cancel(arguments) => remove::cancel(load(Needs::Database)?, arguments).await?,
-        Command::Erase(arguments) => remove::erase(load(Needs::Database)?, arguments).await?,
-        Command::Replay(arguments) => replay::execute(load(Needs::Database)?, arguments).await?,
-        Command::Init(arguments) => init::execute(&*load(Needs::Database)?, arguments).await?,
-        Command::Healthcheck(arguments) => healthcheck::execute(&*load(Needs::Nothing)?, arguments).await?,
+        Command::OnRows(command) => command.execute(&load(Needs::Database)?).await?,
+        Command::Init(arguments) => {
+            init::execute(load(Needs::Database)?.just_one("`init` is for one table")?, arguments).await?
+        }
+        Command::Healthcheck(arguments) => healthcheck::execute(&load(Needs::Nothing)?.0[0], arguments).await?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "outbox-relay", &mut script);

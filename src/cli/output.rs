@@ -1,28 +1,72 @@
 //! Tables, progress bars and questions. Text from rows is never sent to a terminal as it is.
 
 use std::{
+    cell::RefCell,
     fmt::Display,
     io::{IsTerminal, Write},
     time::Duration,
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use comfy_table::{Table, presets};
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use serde_json::Value;
 
 use crate::config::SettingsError;
 
-#[derive(Clone, Copy, clap::Args)]
+#[derive(Clone, Copy, Default, clap::Args)]
 pub struct Format {
     /// Print JSON, for scripts
     #[arg(long)]
     pub json: bool,
 }
 
+/// Among many outboxes this is no failure, unless it is so in all.
+#[derive(Debug)]
+pub struct NotFound(pub String);
+
+impl Display for NotFound {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for NotFound {}
+
+#[derive(Default)]
+struct Terminal {
+    bars: MultiProgress,
+    /// While a command acts on one of many outboxes: its name, and what has been said of it.
+    capture: Option<(String, String)>,
+    is_all_confirmed: bool,
+}
+
+thread_local! {
+    static TERMINAL: RefCell<Terminal> = RefCell::default();
+}
+
+/// Also returns what the work would have printed.
+pub async fn captured<T>(outbox: &str, work: impl Future<Output = T>) -> (String, T) {
+    TERMINAL.with_borrow_mut(|terminal| terminal.capture = Some((outbox.into(), String::new())));
+    let result = work.await;
+    (TERMINAL.with_borrow_mut(|terminal| terminal.capture.take()).unwrap_or_default().1, result)
+}
+
+fn is_captured(line: &impl Display) -> bool {
+    TERMINAL
+        .with_borrow_mut(|terminal| terminal.capture.as_mut().map(|(_, text)| *text += &format!("{line}\n")).is_some())
+}
+
+/// Goes to standard error, beside the answer.
+pub fn remark(text: impl Display) {
+    if !is_captured(&text) {
+        TERMINAL.with_borrow(|terminal| terminal.bars.suspend(|| eprintln!("{text}")));
+    }
+}
+
 /// Unlike `println!`, this does not panic when the reader has gone.
 pub fn print(text: impl Display) -> Result<()> {
-    Ok(writeln!(std::io::stdout(), "{text}")?)
+    if is_captured(&text) { Ok(()) } else { Ok(writeln!(std::io::stdout(), "{text}")?) }
 }
 
 pub fn print_json(value: &Value) -> Result<()> {
@@ -90,13 +134,14 @@ pub fn rows(count: u64) -> String {
 /// Drawn on standard error, and only if that is a terminal.
 pub fn progress(length: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{bar:40} {percent}% {msg}").expect("the template is valid");
-    ProgressBar::new(length).with_style(style)
+    TERMINAL.with_borrow(|terminal| terminal.bars.add(ProgressBar::new(length).with_style(style)))
 }
 
 /// Shows on a terminal that work of unknown length is under way.
 pub async fn while_busy<T>(what: &'static str, work: impl Future<Output = T>) -> T {
     let style = ProgressStyle::with_template("{spinner} {msg}, {elapsed}").expect("the template is valid");
-    let spinner = ProgressBar::new_spinner().with_style(style).with_message(what);
+    let spinner = TERMINAL
+        .with_borrow(|terminal| terminal.bars.add(ProgressBar::new_spinner().with_style(style).with_message(what)));
     spinner.enable_steady_tick(Duration::from_millis(100));
     let result = work.await;
     spinner.finish_and_clear();
@@ -111,13 +156,22 @@ pub fn confirm(question: &str) -> Result<()> {
     if !std::io::stdin().is_terminal() {
         bail!(SettingsError(vec![format!("{question} There is no terminal to ask on; pass --yes.")]));
     }
-    eprint!("{question} [y/N] ");
-    let mut answer = String::new();
-    std::io::stdin().read_line(&mut answer)?;
-    if !["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
-        bail!("nothing was changed");
-    }
-    Ok(())
+    TERMINAL.with_borrow_mut(|terminal| {
+        let mut answer = String::new();
+        if !terminal.is_all_confirmed {
+            terminal.bars.suspend(|| {
+                match &terminal.capture {
+                    Some((outbox, _)) => eprint!("{outbox}: {question} [y/N/all outboxes] "),
+                    None => eprint!("{question} [y/N] "),
+                }
+                std::io::stdin().read_line(&mut answer)
+            })?;
+        }
+        let answer = answer.trim().to_lowercase();
+        terminal.is_all_confirmed |= terminal.capture.is_some() && answer.starts_with("all");
+        ensure!(terminal.is_all_confirmed || ["y", "yes"].contains(&answer.as_str()), "nothing was changed");
+        Ok(())
+    })
 }
 
 /// Says how many rows a command changed, or would have.

@@ -1,4 +1,4 @@
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
@@ -10,7 +10,6 @@ use super::{
     output::{self, Format, print, printable},
 };
 use crate::{
-    config::Settings,
     message::duration,
     outbox::{LEASE, Pause},
     postgres::Store,
@@ -19,16 +18,16 @@ use crate::{
 const MAX_PAUSES: usize = 100;
 const NOT_BY_EXCHANGE: &str = "the inbox is paused by queue, as in --inbox=QUEUE, and not by exchange";
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct PauseArguments {
     /// Why, for whoever finds it paused; it is shown in metrics and on the status page
     #[arg(long, value_name = "TEXT", value_parser = short_text)]
     reason: Option<String>,
     #[command(flatten)]
-    common: Arguments,
+    pub common: Arguments,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Arguments {
     /// Only this exchange; the default one is amq.default
     #[arg(long, value_name = "NAME", value_parser = exchange_name)]
@@ -37,15 +36,14 @@ pub struct Arguments {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    format: Format,
+    pub format: Format,
 }
 
-pub async fn pause(settings: Arc<Settings>, PauseArguments { reason, common }: PauseArguments) -> Result<()> {
+pub async fn pause(store: &mut Store, PauseArguments { reason, common }: PauseArguments) -> Result<()> {
     let Arguments { exchange, dry_run, format } = common;
-    let mut store = Store::open(settings).await?;
     if store.settings.acts_on_inbox {
         ensure!(exchange.is_none(), "{NOT_BY_EXCHANGE}");
-        return inbox::pause(&mut store, reason.as_deref(), dry_run, format).await;
+        return inbox::pause(store, reason.as_deref(), dry_run, format).await;
     }
     let pauses = store.orders().await?.pauses;
     let is_new = !pauses.iter().any(|pause| pause.exchange == exchange);
@@ -58,7 +56,7 @@ pub async fn pause(settings: Arc<Settings>, PauseArguments { reason, common }: P
         store.pause(pause.exchange.as_deref(), std::env::var("USER").ok().as_deref(), pause.reason.as_deref()).await?;
         let stored = store.orders().await?.pauses.into_iter().find(|stored| stored.exchange == pause.exchange);
         pause = stored.context("someone has resumed it meanwhile")?;
-        await_stop(&mut store, &pause).await?;
+        await_stop(store, &pause).await?;
     }
     match (format.json, dry_run) {
         (true, _) => output::print_json(&json!({ "paused": (!dry_run).then_some(pause), "dry_run": dry_run })),
@@ -72,11 +70,10 @@ pub async fn pause(settings: Arc<Settings>, PauseArguments { reason, common }: P
 }
 
 /// With no exchange, this lifts every pause.
-pub async fn resume(settings: Arc<Settings>, Arguments { exchange, dry_run, format }: Arguments) -> Result<()> {
-    let mut store = Store::open(settings).await?;
+pub async fn resume(store: &mut Store, Arguments { exchange, dry_run, format }: Arguments) -> Result<()> {
     if store.settings.acts_on_inbox {
         ensure!(exchange.is_none(), "{NOT_BY_EXCHANGE}");
-        return inbox::resume(&mut store, dry_run, format).await;
+        return inbox::resume(store, dry_run, format).await;
     }
     let pauses = store.orders().await?.pauses;
     let (lifted, left): (Vec<&Pause>, Vec<&Pause>) =

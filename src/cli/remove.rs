@@ -1,7 +1,5 @@
 //! `cancel` and `erase`.
 
-use std::sync::Arc;
-
 use anyhow::{Context, Result, bail};
 use serde_json::json;
 
@@ -9,16 +7,13 @@ use super::{
     choice::Rows,
     output::{self, Format, print},
 };
-use crate::{
-    config::Settings,
-    postgres::{Chosen, RowFilter, Store},
-};
+use crate::postgres::{Chosen, RowFilter, Store};
 
 const BATCH_ROWS: usize = 2000;
 /// A row that is updated meanwhile must be looked for again.
 const SEARCHES: usize = 10;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Arguments {
     /// Say how many rows would go, and change nothing
     #[arg(long)]
@@ -27,13 +22,13 @@ pub struct Arguments {
     #[arg(long, short)]
     yes: bool,
     #[command(flatten)]
-    format: Format,
+    pub format: Format,
     #[command(flatten)]
-    rows: Rows,
+    pub rows: Rows,
 }
 
-pub async fn cancel(settings: Arc<Settings>, Arguments { dry_run, yes, format, rows }: Arguments) -> Result<()> {
-    let (mut store, filter) = (Store::open(settings).await?, RowFilter { is_published: Some(false), ..rows.filter() });
+pub async fn cancel(store: &mut Store, Arguments { dry_run, yes, format, rows }: Arguments) -> Result<()> {
+    let filter = RowFilter { is_published: Some(false), ..rows.filter() };
     let chosen = output::searching(store.choose(&filter)).await?;
     let mut count = chosen.unpublished;
     if !dry_run && count > 0 {
@@ -44,13 +39,13 @@ pub async fn cancel(settings: Arc<Settings>, Arguments { dry_run, yes, format, r
                 if store.settings.acts_on_inbox { "processed" } else { "sent" }
             ))?;
         }
-        count = remove(&mut store, filter, chosen).await?;
+        count = remove(store, filter, chosen).await?;
     }
     output::report_change(format, dry_run, "cancelled", count)
 }
 
-pub async fn erase(settings: Arc<Settings>, Arguments { dry_run, yes, format, rows }: Arguments) -> Result<()> {
-    let (mut store, filter) = (Store::open(settings).await?, rows.filter());
+pub async fn erase(store: &mut Store, Arguments { dry_run, yes, format, rows }: Arguments) -> Result<()> {
+    let filter = rows.filter();
     let chosen = output::searching(store.choose(&filter)).await?;
     let (mut count, unpublished) = (chosen.places.len() as u64, chosen.unpublished);
     let (mut copies, is_inbox) = (store.choose_copies(&filter).await?, store.settings.acts_on_inbox);
@@ -62,7 +57,7 @@ pub async fn erase(settings: Arc<Settings>, Arguments { dry_run, yes, format, ro
         if !yes {
             output::confirm(&format!("Erase {}, for good?", summary(count, &copies)))?;
         }
-        count = remove(&mut store, filter.clone(), chosen).await?;
+        count = remove(store, filter.clone(), chosen).await?;
         // One may have been discarded meanwhile.
         copies = store.choose_copies(&filter).await?;
         for batch in copies.chunks(BATCH_ROWS) {

@@ -1,4 +1,4 @@
-use std::{io::IsTerminal, sync::Arc, time::Duration};
+use std::{io::IsTerminal, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
@@ -10,7 +10,7 @@ use super::{
     output::{self, Format, print, printable, shortened, table},
 };
 use crate::{
-    config::{self, Settings, SettingsError},
+    config::{self, SettingsError},
     message::RowId,
     outbox::ReplayNumber,
     postgres::{ReplayReport, RowFilter, Store},
@@ -19,7 +19,7 @@ use crate::{
 const RANGES: [&str; 4] = ["since", "until", "from_id", "to_id"];
 const MAX_RUNNING: usize = 16;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(
     args_conflicts_with_subcommands = true,
     subcommand_negates_reqs = true,
@@ -60,7 +60,7 @@ pub struct Arguments {
     all: bool,
 }
 
-#[derive(clap::Subcommand)]
+#[derive(Clone, clap::Subcommand)]
 enum Command {
     /// List the running replays with their progress, and the latest others
     List(Format),
@@ -75,22 +75,34 @@ enum Command {
     },
 }
 
-pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()> {
-    let mut store = Store::open(settings).await?;
+impl Arguments {
+    pub fn format(&self) -> Format {
+        match self.command {
+            Some(Command::List(format) | Command::Stop { format, .. }) => format,
+            None => self.format,
+        }
+    }
+
+    pub fn goes_by_number(&self) -> bool {
+        self.from_id.or(self.to_id).is_some() || matches!(self.command, Some(Command::Stop { .. }))
+    }
+}
+
+pub async fn execute(store: &mut Store, arguments: Arguments) -> Result<()> {
     match arguments.command {
-        None => start(&mut store, arguments).await,
+        None => start(store, arguments).await,
         Some(Command::List(format)) => match store.replays().await? {
             replays if format.json => output::print_json(&json!(replays)),
             replays if replays.is_empty() => print("There is no replay."),
             replays => print(listing(&replays)),
         },
         Some(Command::Stop { number, dry_run, format }) => {
-            let replay = report_of(&mut store, number).await?;
+            let replay = report_of(store, number).await?;
             ensure!(replay.is_running(), "replay {number} is {} already", replay.state);
             if !dry_run {
                 store.stop_replay(number).await?;
             }
-            output::report_change(format, dry_run, "skipped", report_of(&mut store, number).await?.left())
+            output::report_change(format, dry_run, "skipped", report_of(store, number).await?.left())
         }
     }
 }
@@ -145,10 +157,10 @@ async fn start(store: &mut Store, arguments: Arguments) -> Result<()> {
         return output::report_change(format, false, "replayed", 0);
     };
     if !store.shape().positions_are_indexed() {
-        eprintln!("On a large table this is slow until `outbox-relay migrate --index position` has run.");
+        output::remark("On a large table this is slow until `outbox-relay migrate --index position` has run.");
     }
-    if store.roster().await?.is_empty() {
-        eprintln!("No relay is running; the replay waits for one.");
+    if store.replicas().await?.is_empty() {
+        output::remark("No relay is running; the replay waits for one.");
     }
     if !format.json {
         let next =
@@ -176,7 +188,7 @@ async fn follow(store: &mut Store, number: ReplayNumber, rows: u64) -> Result<()
         }
         progress.set_position(rows - replay.left());
         if let Some(problem) = problem_of(&replay).filter(|_| told != replay.last_error) {
-            progress.suspend(|| eprintln!("It keeps trying {}", printable(&problem)));
+            output::remark(format!("It keeps trying {}", printable(&problem)));
             told = replay.last_error;
         }
         sleep(Duration::from_millis(100)).await;

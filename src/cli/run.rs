@@ -3,14 +3,17 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use serde_json::json;
 
-use super::output;
+use super::{
+    outboxes::{Outboxes, some_names},
+    output::{self, Format},
+};
 use crate::{
     amqp::{DEFAULT_FRAME_MAX, encode},
     config::{Needs, Settings, SettingsError},
     http,
     message::{Row, clipped},
     outbox::Standing,
-    postgres::Store,
+    postgres::{Store, Tour},
     relay, stream,
     telemetry::Telemetry,
 };
@@ -39,14 +42,17 @@ impl Arguments {
     }
 }
 
-pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()> {
+pub async fn execute(outboxes: &Outboxes, arguments: Arguments) -> Result<()> {
+    let settings = &outboxes.0[0];
     if settings.acts_on_inbox && (settings.inbox.queues.is_empty() || arguments.dry_run || arguments.until_empty) {
         bail!(SettingsError(vec![
             "run --inbox needs inbox.queues, and takes neither --dry-run nor --until-empty".into()
         ]));
     }
     if arguments.dry_run {
-        return preview(settings, arguments.limit.into()).await;
+        let preview =
+            async |_: &mut Tour, settings: &Arc<Settings>| preview(settings.clone(), arguments.limit.into()).await;
+        return outboxes.run(Tour::default(), Format::default(), preview).await;
     }
     let signals = relay::Signals::new()?;
     let telemetry = Arc::new(Telemetry::new(settings.relay.max_unconfirmed));
@@ -54,36 +60,43 @@ pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()
     // A one-off run often stands beside the daemon, which has the port.
     let address = (!arguments.until_empty).then(|| http::serve(settings.http_listen, name.clone(), telemetry.clone()));
     let http = address.transpose()?.map(|address| format!("http://{address}"));
+    let tables: Vec<_> = outboxes.0.iter().map(|settings| settings.table.name.replace('"', "")).collect();
     tracing::info!(
         version = env!("CARGO_PKG_VERSION"),
         name,
-        table = settings.table.name.replace('"', ""),
+        table = some_names(tables.iter().map(String::as_str)),
         http,
         "starting"
     );
 
     let options = relay::Options { until_empty: arguments.until_empty, wait_for_schema: arguments.wait_for_schema };
-    if relay::run(settings.clone(), options, telemetry, signals).await? {
-        let survey = Store::open(settings).await?.survey(5_000).await?;
-        if let Some(pause) = survey.orders.pauses.first().filter(|_| survey.paused_rows > 0) {
-            bail!("{} left, as {pause}; `outbox-relay resume` lifts that", output::rows(survey.paused_rows));
-        }
-        if let Some(problem) = survey.replays.iter().find_map(super::replay::problem_of) {
-            bail!("a replay has rows left; {problem}");
-        }
-        let failed = survey.counts.retrying + survey.counts.dead;
-        ensure!(failed == 0, "{} failed; see `outbox-relay failed list`", output::rows(failed));
+    if relay::run(&outboxes.0, options, telemetry, signals).await? {
+        outboxes.visit(Format::default(), nothing_is_left).await?;
     }
+    Ok(())
+}
+
+async fn nothing_is_left(store: &mut Store) -> Result<()> {
+    store.check_position().await?;
+    let survey = store.survey(5_000).await?;
+    if let Some(pause) = survey.orders.pauses.first().filter(|_| survey.paused_rows > 0) {
+        bail!("{} left, as {pause}; `outbox-relay resume` lifts that", output::rows(survey.paused_rows));
+    }
+    if let Some(problem) = survey.replays.iter().find_map(super::replay::problem_of) {
+        bail!("a replay has rows left; {problem}");
+    }
+    let failed = survey.counts.retrying + survey.counts.dead;
+    ensure!(failed == 0, "{} failed; see `outbox-relay failed list`", output::rows(failed));
     Ok(())
 }
 
 async fn preview(settings: Arc<Settings>, limit: usize) -> Result<()> {
     let page = Store::open_for_preview(settings.clone()).await?.first_page(limit).await?;
     if page.rows.is_empty() {
-        eprintln!("no row is pending");
+        output::remark("no row is pending");
     }
     if settings.table.tidy.is_some() {
-        eprintln!("a dry run leaves out table.tidy, so it also shows the rows that a real one would first delete");
+        output::remark("a dry run leaves out table.tidy, so it also shows the rows that a real one would first delete");
     }
     for found in page.rows {
         let mut report = match found.standing {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{
     choice::Rows,
-    output::{self, Format, print, shortened, table},
+    output::{self, Format, NotFound, print, shortened, table},
 };
 use crate::{
     config::Settings,
@@ -14,7 +14,7 @@ use crate::{
     postgres::{FoundRow, RECENT_ROWS, RowFilter, RowReport, Search, Store},
 };
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(after_help = "Example: outbox-relay show --key order-991")]
 pub struct Arguments {
     /// Also print each row itself, with its payload and headers
@@ -27,7 +27,7 @@ pub struct Arguments {
     #[arg(long)]
     older: bool,
     #[command(flatten)]
-    format: Format,
+    pub format: Format,
     #[command(flatten)]
     rows: Rows,
 }
@@ -39,15 +39,13 @@ struct Circumstances {
     replicas: Vec<Replica>,
 }
 
-pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()> {
+pub async fn execute(store: &mut Store, arguments: Arguments) -> Result<()> {
     let limit = usize::from(arguments.limit);
     let search = Search { limit: limit + 1, with_contents: arguments.payload, is_thorough: arguments.older };
-    let mut store = Store::open(settings).await?;
     let (mut rows, is_whole) = output::searching(store.find(&arguments.rows.filter(), search)).await?;
     let has_more = rows.drain(..rows.len().saturating_sub(limit)).count() > 0;
     let is_inbox = store.settings.acts_on_inbox;
-    let reports =
-        if is_inbox { super::inbox::explained(&mut store, rows).await? } else { explained(&mut store, rows).await? };
+    let reports = if is_inbox { super::inbox::explained(store, rows).await? } else { explained(store, rows).await? };
 
     match reports.as_slice() {
         _ if arguments.format.json => {
@@ -64,11 +62,11 @@ pub async fn execute(settings: Arc<Settings>, arguments: Arguments) -> Result<()
             (_, Some(keep)) => format!("; a published row is kept for {}", humantime::format_duration(keep)),
             _ => String::new(),
         };
-        bail!("there is no such row{kept}");
+        bail!(NotFound(format!("there is no such row{kept}")));
     } else if has_more {
-        eprintln!("These are the newest {limit}; --limit shows more.");
+        output::remark(format!("These are the newest {limit}; --limit shows more."));
     } else if !is_whole {
-        eprintln!("Only the newest {RECENT_ROWS} rows were searched in full; --older searches all.");
+        output::remark(format!("Only the newest {RECENT_ROWS} rows were searched in full; --older searches all."));
     }
     Ok(())
 }
@@ -77,7 +75,7 @@ async fn explained(store: &mut Store, rows: Vec<FoundRow>) -> Result<Vec<Value>>
     let circumstances = Circumstances {
         settings: store.settings.clone(),
         orders: store.orders().await?,
-        replicas: store.roster().await?,
+        replicas: store.replicas().await?,
     };
     let ids: Vec<RowId> = rows.iter().filter_map(|row| row.id).collect();
     let (details, owed) = (store.describe_rows(&ids).await?, store.replays_that_owe(&ids).await?);
@@ -142,7 +140,7 @@ impl Circumstances {
 
     fn broker_problem(&self, exchange: &str) -> Option<String> {
         let name = &self.settings.brokers[self.settings.broker_of(exchange)].name;
-        let mut owners = self.replicas.iter().filter(|replica| replica.slots != 0);
+        let mut owners = self.replicas.iter().filter(|replica| replica.slots != 0 || replica.is_watching);
         let problem = owners.find_map(|replica| replica.report.broker_problems.get(name))?;
         Some(format!("it is for the broker {name}: {problem}"))
     }
@@ -161,7 +159,7 @@ impl Circumstances {
     }
 
     fn reason_of_relays(&self) -> String {
-        let mut owners = self.replicas.iter().filter(|replica| replica.slots != 0);
+        let mut owners = self.replicas.iter().filter(|replica| replica.slots != 0 || replica.is_watching);
         match owners.find_map(|replica| Some((&replica.name, replica.report.problem.as_ref()?))) {
             Some((name, problem)) => format!("{name} cannot publish: {problem}"),
             None if self.replicas.is_empty() => "no relay is running".into(),

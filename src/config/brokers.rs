@@ -81,6 +81,11 @@ fn load_patterns(source: &mut Source, setting: &str, earlier: &[Broker]) -> Vec<
 }
 
 impl Broker {
+    /// An endpoint names its section, so two brokers of one outbox are never alike.
+    pub fn is_reached_like(&self, other: &Self) -> bool {
+        self.endpoint == other.endpoint && self.timeout == other.timeout
+    }
+
     fn load(source: &mut Source, name: &str, section: &str, needs: Needs) -> Self {
         let key = |key: &str| format!("{section}.{key}");
         let timeout = source.duration(&key("timeout"), Duration::from_secs(10));

@@ -19,7 +19,7 @@ use super::{
 pub const ENCODING_HINT: &str =
     "in a URL's user name or password, write / ? # @ % as %2F %3F %23 %40 %25, or use the password_file setting";
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Endpoint {
     pub section: String,
     url: Option<String>,
@@ -57,6 +57,10 @@ impl Endpoint {
 
     pub(super) fn is_set(&self) -> bool {
         self.url.is_some() || self.url_file.is_some()
+    }
+
+    pub(super) fn has_url_of(&self, other: &Self) -> bool {
+        (&self.url, &self.url_file) == (&other.url, &other.url_file)
     }
 
     /// What `url` or `url_file` says.

@@ -5,6 +5,7 @@ mod brokers;
 mod conninfo;
 mod database_target;
 mod endpoint;
+mod outboxes;
 mod password;
 pub mod presets;
 mod source;
@@ -13,7 +14,7 @@ mod table;
 mod tls;
 pub mod topology;
 
-use std::{collections::HashMap, fmt, net::SocketAddr, net::ToSocketAddrs, path::Path, time::Duration};
+use std::{collections::HashMap, fmt, net::SocketAddr, net::ToSocketAddrs, time::Duration};
 
 use tracing::level_filters::LevelFilter;
 use url::Url;
@@ -24,10 +25,11 @@ pub use self::{
     brokers::{Broker, broker_of},
     database_target::{DatabaseHost, DatabaseTarget, TlsMode},
     endpoint::{ENCODING_HINT, Endpoint},
+    outboxes::{MAX_NAMED, MAX_WITH_STREAMS, is_plain_name},
     source::duration,
     streams::Streams,
     table::{COLUMNS, Table},
-    tls::{TlsFiles, hide_system_roots, system_roots, system_roots_are_hidden},
+    tls::{TlsFiles, hidden_system_roots_as_pem, hide_system_roots, system_roots, system_roots_are_hidden},
 };
 use crate::message::{BrokerId, MAIN_BROKER};
 
@@ -35,6 +37,11 @@ const WEEK: Duration = Duration::from_secs(7 * 86_400);
 
 #[derive(Clone)]
 pub struct Settings {
+    /// Under `[outboxes]`, with the schema if a pattern found it. Empty at the top level.
+    pub name: String,
+    pub is_one_of_many: bool,
+    /// The schemas of its pattern that have sections of their own.
+    pub named_schemas: Vec<String>,
     pub database: Database,
     /// `[broker]` is the first.
     pub brokers: Vec<Broker>,
@@ -146,18 +153,21 @@ impl Settings {
         Self { acts_on_inbox: true, only_queue, ..self }
     }
 
-    pub fn load(
-        file: Option<&Path>,
-        environment: HashMap<String, String>,
-        needs: Needs,
-    ) -> Result<Self, SettingsError> {
+    /// What logs and metrics call one of its inbox's queues.
+    pub fn queue_label(&self, queue: &str) -> String {
+        if self.is_one_of_many { format!("{}/{queue}", self.name) } else { queue.into() }
+    }
+
+    fn read(mut source: Source, environment: &HashMap<String, String>, needs: Needs) -> Result<Self, SettingsError> {
         let host_name = environment.get("HOSTNAME").cloned();
-        let mut source = Source::load(file, environment.clone())?;
         let database = Database::load(&mut source, needs);
         let mut table = Table::load(&mut source, needs).unwrap_or_else(|| Table::built_in(&database.schema));
         let brokers = brokers::load(&mut source, needs);
         let streams = Streams::load(&mut source, &brokers, needs);
         let settings = Self {
+            name: String::new(),
+            is_one_of_many: false,
+            named_schemas: Vec::new(),
             relay: Relay::load(&mut source, host_name, !streams.names.is_empty(), brokers.len()),
             inbox: Inbox::load(&mut source),
             acts_on_inbox: false,
@@ -169,15 +179,20 @@ impl Settings {
             retention: load_retention(&mut source, &mut table),
             http_listen: load_http_listen(&mut source),
             log: Log::load(&mut source),
-            tracing: Tracing::load(&mut source, &environment),
+            tracing: Tracing::load(&mut source, environment),
             database,
             table,
         };
+        settings.check_pattern(&mut source);
         source.finish().map(|()| settings)
     }
 }
 
 impl Database {
+    pub fn is_reached_like(&self, other: &Self) -> bool {
+        self.endpoint == other.endpoint && self.timeout == other.timeout
+    }
+
     pub fn target(&self) -> anyhow::Result<DatabaseTarget> {
         database_target(&self.endpoint)
     }
@@ -189,9 +204,10 @@ impl Database {
             check_url(source, &endpoint, database_target);
         }
         let schema = source.parsed("database.schema", |name| {
-            let is_plain = name.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-".contains(letter));
-            let is_valid = is_plain && (1..=63).contains(&name.len());
-            is_valid.then(|| name.to_owned()).ok_or_else(|| "up to 63 letters, digits, _ and -".into())
+            let is_valid = is_plain_name(&name.replacen('*', "_", 1));
+            is_valid
+                .then(|| name.to_owned())
+                .ok_or_else(|| "up to 63 letters, digits, _ and -, with at most one *".into())
         });
         Self { endpoint, schema: schema.unwrap_or_else(|| "outbox".into()), timeout }
     }

@@ -23,6 +23,17 @@ pub enum Password {
     Command { words: Vec<String>, deadline: Duration, last: Arc<Mutex<Option<(Instant, String)>>> },
 }
 
+impl PartialEq for Password {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Text(one), Self::Text(other)) => one == other,
+            (Self::File(one), Self::File(other)) => one == other,
+            (Self::Command { words: one, .. }, Self::Command { words: other, .. }) => one == other,
+            _ => false,
+        }
+    }
+}
+
 impl Password {
     pub async fn fetch(&self, section: &str) -> Result<String> {
         match self {

@@ -15,6 +15,20 @@ use super::SettingsError;
 
 const URL_VARIABLES: [(&str, &str); 2] = [("DATABASE_URL", "database.url"), ("AMQP_URL", "broker.url")];
 
+/// The settings under one name of a section, with that prefix taken off.
+#[derive(Default)]
+pub struct Overlay(Vec<(String, (Value, String))>);
+
+impl Overlay {
+    /// A setting, or any of a section.
+    pub fn has(&self, name: &str) -> bool {
+        self.0
+            .iter()
+            .any(|(own, _)| own.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.')))
+    }
+}
+
+#[derive(Clone)]
 pub struct Source {
     /// Each value, and where it came from.
     values: BTreeMap<String, (Value, String)>,
@@ -22,13 +36,15 @@ pub struct Source {
     problems: Vec<String>,
     /// Variables that start like ours, but with one underscore.
     near_misses: Vec<String>,
+    outbox: Option<String>,
 }
 
 impl Source {
     pub fn load(file: Option<&Path>, environment: HashMap<String, String>) -> Result<Self, SettingsError> {
         let is_near_miss = |name: &&String| name.starts_with("OUTBOX_") && !name.starts_with("OUTBOX__");
         let near_misses = environment.keys().filter(is_near_miss).cloned().collect();
-        let mut source = Self { values: BTreeMap::new(), known: Vec::new(), problems: Vec::new(), near_misses };
+        let mut source =
+            Self { values: BTreeMap::new(), known: Vec::new(), problems: Vec::new(), near_misses, outbox: None };
         if let Some(path) = file {
             let origin = path.display().to_string();
             let table = read_file(path).map_err(|problem| SettingsError(vec![format!("{origin}: {problem}")]))?;
@@ -48,6 +64,10 @@ impl Source {
     fn add_layer(&mut self, table: impl IntoIterator<Item = (String, Value)>, origin: impl Fn(&str) -> String) {
         let mut layer = Vec::new();
         flatten("", table, &mut layer);
+        self.lay(layer.into_iter().map(|(name, value)| (name.clone(), (value, origin(&name)))).collect());
+    }
+
+    fn lay(&mut self, layer: Vec<(String, (Value, String))>) {
         // A secret in a higher layer replaces its other forms in a lower one.
         for (name, _) in &layer {
             let secret = name.trim_end_matches("_file").trim_end_matches("_command");
@@ -55,14 +75,34 @@ impl Source {
                 self.values.remove(&format!("{secret}{form}"));
             }
         }
-        for (name, value) in layer {
-            let origin = origin(&name);
-            self.values.insert(name, (value, origin));
+        self.values.extend(layer);
+    }
+
+    pub fn take_sections(&mut self, section: &str) -> BTreeMap<String, Overlay> {
+        let mut overlays = BTreeMap::<String, Overlay>::new();
+        for (name, value) in self.names_in(section).iter().filter_map(|name| self.values.remove_entry(name)) {
+            let rest = &name[section.len() + 1..];
+            let (own, setting) = rest.split_once('.').unwrap_or((rest, ""));
+            let overlay = overlays.entry(own.into()).or_default();
+            if !matches!(value.0.kind, ValueKind::Nil) {
+                overlay.0.push((if setting.is_empty() { &name } else { setting }.into(), value));
+            }
         }
+        overlays
+    }
+
+    /// These settings with an outbox's laid over them.
+    pub fn under(&self, outbox: &str, Overlay(layer): Overlay) -> Self {
+        let mut source = Self { outbox: Some(outbox.into()), ..self.clone() };
+        let marked =
+            |(name, (value, origin)): (_, (_, String))| (name, (value, format!("{origin}, under outboxes.{outbox}")));
+        source.lay(layer.into_iter().map(marked).collect());
+        source
     }
 
     pub fn problem(&mut self, name: &str, problem: impl Display) {
-        let origin = self.values.get(name).map(|(_, origin)| format!(" (from {origin})")).unwrap_or_default();
+        let origin = self.values.get(name).map(|(_, origin)| format!(" (from {origin})"));
+        let origin = origin.or_else(|| Some(format!(" (for outboxes.{})", self.outbox.as_ref()?))).unwrap_or_default();
         self.problems.push(format!("{name}{origin}: {problem}"));
     }
 
@@ -220,6 +260,8 @@ fn flatten(prefix: &str, table: impl IntoIterator<Item = (String, Value)>, flat:
     for (key, value) in table {
         let name = format!("{prefix}{}", key.to_lowercase());
         match value.kind {
+            // A table with nothing in it still names an outbox.
+            ValueKind::Table(table) if table.is_empty() && prefix == "outboxes." => flat.push((name, Value::default())),
             ValueKind::Table(table) => flatten(&format!("{name}."), table, flat),
             _ => flat.push((name, value)),
         }

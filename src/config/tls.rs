@@ -7,12 +7,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use base64::{Engine, engine::general_purpose::STANDARD};
 use rustls::{
     ClientConfig, RootCertStore,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct TlsFiles {
     /// Trusted in place of the system's authorities.
     pub ca: Option<PathBuf>,
@@ -45,6 +46,14 @@ static ORIGINAL_TRUST: OnceLock<Variables> = OnceLock::new();
 pub fn system_roots() -> &'static [CertificateDer<'static>] {
     static ROOTS: OnceLock<Vec<CertificateDer<'static>>> = OnceLock::new();
     ROOTS.get_or_init(|| rustls_native_certs::load_native_certs().certs)
+}
+
+/// For a database with no authority of its own, while those of the system are hidden for another's sake.
+pub fn hidden_system_roots_as_pem() -> Vec<u8> {
+    let roots = system_roots().iter().filter(|_| system_roots_are_hidden()).map(|root| STANDARD.encode(root));
+    roots
+        .flat_map(|root| format!("-----BEGIN CERTIFICATE-----\n{root}\n-----END CERTIFICATE-----\n").into_bytes())
+        .collect()
 }
 
 /// sqlx adds a named authority to the system's, where it must replace them, and it has no setting for

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use super::source::Source;
 use crate::message::{BrokerId, MAIN_BROKER};
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Topology {
     pub exchanges: Vec<Exchange>,
     pub queues: Vec<Queue>,
@@ -55,6 +55,15 @@ struct SuperStream {
 }
 
 impl Topology {
+    pub fn add_all(&mut self, other: &Self) {
+        fn unite<T: Clone + PartialEq>(own: &mut Vec<T>, other: &[T]) {
+            own.extend(other.iter().filter(|item| !own.contains(item)).cloned().collect::<Vec<_>>());
+        }
+        unite(&mut self.exchanges, &other.exchanges);
+        unite(&mut self.queues, &other.queues);
+        unite(&mut self.bindings, &other.bindings);
+    }
+
     /// An exchange belongs where its rows go, with its bindings and its alternate. A queue belongs with its
     /// bindings, and on the main broker if it has none.
     pub(super) fn part_for(&self, broker: BrokerId, broker_of: impl Fn(&str) -> BrokerId) -> Self {

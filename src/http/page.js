@@ -66,13 +66,13 @@ function showPlots({ history, unconfirmed_limit, outbox }) {
   );
 }
 
-function showCounts({ counts, estimated }) {
+function showCounts({ counts, estimated, outboxes }) {
   const tile = (name) => {
     const isBad = counts[name] > 0 && (name === "dead" || name === "retrying");
     const figure = (estimated.includes(name) && counts[name] > 0 ? "≈ " : "") + count(counts[name]);
     return element("div", "card", element("h2", "", name), element("strong", isBad ? "bad" : "", figure));
   };
-  const names = counts ? ["pending", "scheduled", "retrying", "held", "dead", "published"] : [];
+  const names = counts ? ["pending", "scheduled", "retrying", "held", "dead", ...(outboxes ? [] : ["published"])] : [];
   byId("counts").replaceChildren(...names.map(tile));
 }
 

@@ -84,7 +84,7 @@ fn of_all(board: &Board) -> Value {
         "brokers": board.links,
         "wakeups": board.databases.iter().find_map(|database| database.wakeups),
         "counts": board.counts(),
-        "estimated": ["published"],
+        "estimated": [],
         "outboxes": ours.iter().take(LISTED_OUTBOXES).map(line).collect::<Vec<_>>(),
         "unlisted_outboxes": ours.len().saturating_sub(LISTED_OUTBOXES),
         "outboxes_elsewhere": board.outboxes.len() - ours.len(),

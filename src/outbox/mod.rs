@@ -13,6 +13,7 @@
 
 mod backoff;
 mod brokers;
+mod ending;
 mod events;
 mod lease;
 mod orders;
@@ -31,6 +32,7 @@ use std::collections::VecDeque;
 pub use self::{
     backoff::{Backoff, RECONNECT},
     brokers::{Broker, Brokers, LinkHealth, LinkState},
+    ending::{Load, Memory, ONE_SHOT_PATIENCE},
     events::{Action, Ending, Event, Settled},
     lease::{Call, LEASE, Renewal, share},
     orders::{Orders, Pause},
@@ -52,10 +54,7 @@ use self::{
     streams::{Encoder, Fork, Streams},
     window::{Blame, Effect, Link, Wanted, Window},
 };
-use crate::message::{MAIN_BROKER, Micros, Outcome, Row, RowId, SECOND, Shut};
-
-/// How long `--until-empty` waits for a server. The daemon waits for ever.
-pub const ONE_SHOT_PATIENCE: Micros = 30 * SECOND;
+use crate::message::{MAIN_BROKER, Micros, Outcome, Row, RowId, Shut};
 
 pub struct Outbox {
     policy: Policy,
@@ -78,11 +77,11 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(policy: Policy, brokers: Brokers, streams: &[String], encoder: Encoder, seed: u64) -> Self {
+    pub fn new(now: Micros, policy: Policy, brokers: Brokers, streams: &[String], encoder: Encoder, seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut outbox = Self {
             policy,
-            reader: Reader::new(policy, random.u64(..)),
+            reader: Reader::new(now, policy, random.u64(..)),
             window: Window::new(policy, random.u64(..)),
             settler: Settler::new(policy, random.u64(..)),
             lease: Lease::new(&policy, random.u64(..)),
@@ -94,11 +93,11 @@ impl Outbox {
             brokers,
             has_company: None,
             nothing_is_pending: false,
-            worked_at: 0,
+            worked_at: now,
             ending: Ending::Stopped,
             actions: VecDeque::new(),
         };
-        outbox.follow_links(0);
+        outbox.follow_links(now);
         outbox
     }
 
@@ -132,7 +131,10 @@ impl Outbox {
             }
             Event::SinkHasRoom => self.window.sink_has_room(),
             Event::Inserted => self.reader.wake(),
-            Event::Noted => self.reader.expect_changes(),
+            Event::Noted => {
+                self.reader.wake();
+                self.reader.expect_changes();
+            }
             Event::Changed => {
                 self.reader.expect_changes();
                 self.window.probe_soon(now);
@@ -424,36 +426,6 @@ impl Outbox {
         self.reader.restart(if self.orders.pause_all() { 0 } else { self.tenure.slots });
         self.replays.restart(self.tenure.server);
         self.assign_replays();
-    }
-
-    fn end_one_shot(&mut self, now: Micros) {
-        if self.works(now)
-            && self.has_company.is_some()
-            && !self.window.has_postponed(now)
-            && !self.streams.has_rows_waiting()
-            && !self.replays.is_failing()
-        {
-            self.worked_at = now;
-        }
-        if !self.policy.until_empty || self.lease.is_stopping() {
-            return;
-        }
-        let is_idle = self.worked_at == now
-            && self.reader.is_idle(now)
-            && self.window.is_idle()
-            && self.replays.is_idle()
-            && self.is_settled();
-        // Rows that other replicas own can be seen only in the counts.
-        let is_empty = match self.tenure.slots {
-            _ if self.orders.pause_all() => true,
-            Slots::MAX => is_idle,
-            0 => self.nothing_is_pending && self.has_company == Some(true),
-            _ => self.nothing_is_pending && is_idle,
-        };
-        if is_empty || now > self.worked_at + ONE_SHOT_PATIENCE {
-            self.ending = if is_empty { Ending::Emptied } else { Ending::GaveUp };
-            self.lease.stop(now);
-        }
     }
 
     fn works(&self, now: Micros) -> bool {

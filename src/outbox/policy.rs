@@ -21,6 +21,10 @@ pub struct Policy {
     pub sweep_interval: Micros,
     pub shutdown_timeout: Micros,
     pub until_empty: bool,
+    /// It is one of many. It is told of notes, so it need not poll for them.
+    pub can_rest: bool,
+    /// It shares the memory and the listener.
+    pub is_one_of_many: bool,
     /// Whether one key's rows can be read without walking past all the others.
     pub keys_are_indexed: bool,
 
@@ -37,9 +41,10 @@ pub struct Policy {
 }
 
 impl Policy {
-    pub fn new(settings: &Settings, until_empty: bool, keys_are_indexed: bool) -> Self {
+    pub fn new(settings: &Settings, until_empty: bool, keys_are_indexed: bool, can_rest: bool) -> Self {
         let (relay, retry) = (&settings.relay, &settings.retry);
-        let part = relay.max_unconfirmed / settings.brokers.len();
+        // Several may be reading at once, and none gets more than half of a link's window.
+        let part = relay.max_unconfirmed / settings.brokers.len() / if settings.is_one_of_many { 4 } else { 1 };
         Self {
             brokers: settings.brokers.len(),
             window_rows: relay.max_unconfirmed,
@@ -52,8 +57,10 @@ impl Policy {
             sweep_interval: micros(relay.sweep_interval),
             shutdown_timeout: micros(relay.shutdown_timeout),
             until_empty,
+            can_rest,
+            is_one_of_many: settings.is_one_of_many,
             keys_are_indexed,
-            page_rows: part.clamp(256, 4096),
+            page_rows: if settings.is_one_of_many { 2 * part } else { part }.clamp(256, 4096),
             read_ahead_rows: 2 * part.max(256),
             // A pipelined key drains as fast as the scan feeds it, so it never needs to fall behind.
             lane_rows: if relay.pipelined { usize::MAX } else { 32 },

@@ -6,7 +6,7 @@ use sqlx::postgres::PgRow;
 
 use super::{
     Store,
-    connection::{Fields, Statement},
+    connection::{Fields, Literal, Statement},
     mapping::Sql,
 };
 use crate::outbox::{
@@ -60,8 +60,15 @@ impl Store {
 
     /// Has a listening relay take the notes about changed rows now, and not at its next poll.
     pub async fn announce_change(&mut self) -> Result<()> {
-        let announce = Statement::plain("SELECT pg_notify($1::text, 'changed')");
-        self.session.query(&announce, &[self.settings.database.schema.as_str().into()]).await.map(drop)
+        let announce = Statement::plain("SELECT pg_notify($1::text, 'changed'), nextval($2::text)");
+        self.session
+            .query(&announce, &[self.settings.database.schema.as_str().into(), self.news_sequence()])
+            .await
+            .map(drop)
+    }
+
+    pub(super) fn news_sequence(&self) -> Literal {
+        format!("\"{}\".news", self.settings.database.schema).as_str().into()
     }
 }
 
@@ -79,6 +86,7 @@ fn roster(rows: &[PgRow]) -> Result<Vec<Replica>> {
             expires_in: fields.take_micros()?.unwrap_or_default(),
             // A later release may say more than this one understands.
             report: fields.take::<Option<&str>>()?.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default(),
+            is_watching: false,
         };
         replicas.push((since, replica));
     }

@@ -8,6 +8,7 @@ mod admin;
 mod connection;
 mod inbox;
 mod lease;
+mod many;
 mod mapping;
 mod marks;
 mod numbers;
@@ -27,8 +28,9 @@ pub use self::{
         replay::ReplayReport,
         survey::{Counts, FailureGroup, LATE_SECONDS, ShutReport, Survey},
     },
-    connection::{Address, Notice, Session, Wakeups, listen, probe_wakeups},
+    connection::{Address, Notice, Pool, Session, Wakeups, Wanted, is_about_the_statement, listen, probe_wakeups},
     inbox::QueueReport,
+    many::{Glance, Oid, Schema, Tour},
     mapping::{Column, OptionalIndex, Shape, Step, apply_step, missing_steps, read_columns},
     store::Store,
 };

@@ -7,7 +7,8 @@ use sqlx::postgres::PgRow;
 
 use super::{
     admin::migrate::check_schema,
-    connection::{Literal, Session, Statement, is_data_error, quoted},
+    connection::{Address, Literal, Session, Statement, is_data_error, quoted},
+    many::Watchers,
     mapping::{Care, Shape, Sql},
     source::PlainPages,
 };
@@ -29,36 +30,53 @@ pub struct Store {
     pub settings: Arc<Settings>,
     pub shape: Arc<Shape>,
     pub(super) plain_pages: PlainPages,
+    pub(super) watchers: Watchers,
     statements: HashMap<(&'static str, Care), Arc<Statement>>,
+}
+
+impl Shape {
+    /// Checks the schema and the table, which may fail with a `SchemaError` or a `SettingsError`.
+    pub async fn open(session: &mut Session, settings: &Settings) -> Result<Self> {
+        if settings.acts_on_inbox || !settings.table.is_adopted {
+            check_schema(session, settings).await?;
+            let inbox =
+                settings.acts_on_inbox.then(|| Table::inbox(&settings.database.schema, settings.only_queue.clone()));
+            return Self::read(session, inbox.as_ref().unwrap_or(&settings.table)).await;
+        }
+        // What is wrong with an adopted table comes first, as `migrate` would stop at it too.
+        let shape = Self::read(session, &settings.table).await?;
+        shape.check_position(session).await?;
+        check_schema(session, settings).await?;
+        if let Some(old) = shape.former_position(session, settings).await? {
+            let cure = "`outbox-relay migrate --alter-table` carries them over";
+            bail!(SettingsError(vec![format!(
+                "table.position: failed and discarded rows are recorded by {old}; {cure}"
+            )]));
+        }
+        Ok(shape)
+    }
 }
 
 impl Store {
     fn new(session: Session, settings: Arc<Settings>, shape: Arc<Shape>) -> Self {
-        Self { session, settings, shape, plain_pages: PlainPages::default(), statements: HashMap::new() }
+        Self {
+            session,
+            settings,
+            shape,
+            plain_pages: PlainPages::default(),
+            watchers: Watchers::default(),
+            statements: HashMap::new(),
+        }
     }
 
-    /// Checks the schema and the table, which may fail with a `SchemaError` or a `SettingsError`.
+    /// On a connection of its own, which opens at first use.
+    pub fn unconnected(address: &Address, settings: Arc<Settings>, shape: Arc<Shape>) -> Self {
+        Self::new(Session::at(address.clone()), settings, shape)
+    }
+
     pub async fn open(settings: Arc<Settings>) -> Result<Self> {
         let mut session = Session::new(&settings.database);
-        if settings.acts_on_inbox {
-            check_schema(&mut session, &settings).await?;
-            return Self::of_inbox(session, settings).await;
-        }
-        // What is wrong with an adopted table comes first, as `migrate` would stop at it too.
-        if !settings.table.is_adopted {
-            check_schema(&mut session, &settings).await?;
-        }
-        let shape = Shape::read(&mut session, &settings.table).await?;
-        if settings.table.is_adopted {
-            shape.check_position(&mut session).await?;
-            check_schema(&mut session, &settings).await?;
-            if let Some(old) = shape.former_position(&mut session, &settings).await? {
-                let cure = "`outbox-relay migrate --alter-table` carries them over";
-                bail!(SettingsError(vec![format!(
-                    "table.position: failed and discarded rows are recorded by {old}; {cure}"
-                )]));
-            }
-        }
+        let shape = Shape::open(&mut session, &settings).await?;
         Ok(Self::new(session, settings, Arc::new(shape)))
     }
 
@@ -74,26 +92,20 @@ impl Store {
         Ok(Self::new(session, settings, Arc::new(shape)))
     }
 
-    /// The same table on a connection of its own, which opens at first use.
-    pub fn another(&self) -> Self {
-        Self::new(Session::at(self.session.address().clone()), self.settings.clone(), self.shape.clone())
-    }
-
-    pub async fn of_inbox(mut session: Session, settings: Arc<Settings>) -> Result<Self> {
-        let shape =
-            Shape::read(&mut session, &Table::inbox(&settings.database.schema, settings.only_queue.clone())).await?;
+    /// The inbox as one queue's retention sees it: to that, no discarded row, and none of another queue, is done with.
+    pub async fn of_queue(settings: Arc<Settings>, queue: &str) -> Result<Self> {
+        let mut session = Session::new(&settings.database);
+        let mut shape = Shape::open(&mut session, &Settings::clone(&settings).for_inbox(None)).await?;
+        shape.table.pending += &format!(" OR discarded_at IS NOT NULL OR queue <> {}", quoted(queue));
         Ok(Self::new(session, settings, Arc::new(shape)))
     }
 
-    /// The inbox as one queue's retention sees it: to that, no discarded row, and none of another queue, is done with.
-    pub fn of_queue(&self, queue: &str) -> Self {
-        let mut shape = Shape::clone(&self.shape);
-        shape.table.pending += &format!(" OR discarded_at IS NOT NULL OR queue <> {}", quoted(queue));
-        Self { shape: Arc::new(shape), ..self.another() }
-    }
-
-    pub fn of_published(&self) -> Self {
-        Self { shape: Arc::new(self.shape.of_published()), ..self.another() }
+    /// Works on a borrowed connection.
+    pub async fn on<T>(&mut self, session: &mut Session, work: impl AsyncFnOnce(&mut Self) -> T) -> T {
+        std::mem::swap(&mut self.session, session);
+        let result = work(self).await;
+        std::mem::swap(&mut self.session, session);
+        result
     }
 
     /// Fails, with a `SettingsError`, if rows may be missed or overtaken for want of a sound position.

@@ -1,166 +1,113 @@
-//! The main loop: tells the outbox what happened, and does what it asks. It decides nothing.
+//! The main loop: brings each database what is for it, and advances those that are due.
 
-use std::{future::poll_fn, sync::Arc};
+use std::{future::poll_fn, task::Poll};
 
-use anyhow::Result;
-use tokio::time::{Instant, sleep_until, timeout};
-
-use super::{
-    Clock, Signals, TICK,
-    inbox::Inbox,
-    link::{Heard, Link, Outlet},
-    streams::StreamLinks,
-    workers::Workers,
+use anyhow::{Result, bail};
+use futures_util::future::join_all;
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep_until, timeout},
 };
+
+use super::{Note, Shared, Signals, TICK, database::Database, link::Heard};
 use crate::{
-    message::{Micros, SECOND, duration, micros},
-    outbox::{Action, Ending, Event, Outbox, Settled, share::Report},
-    telemetry::{Job, LinkId, Reporter, traces::Traces},
+    message::{Micros, micros},
+    outbox::{Ending, ONE_SHOT_PATIENCE},
 };
-
-const REPORTED_DESTINATIONS: usize = 20;
 
 pub struct Driver {
-    pub outbox: Outbox,
-    pub links: Vec<Link>,
-    pub own: Vec<LinkId>,
-    pub settings: Arc<crate::config::Settings>,
-    pub streams: StreamLinks,
-    pub workers: Workers,
-    pub telemetry: Reporter,
-    pub traces: Option<Traces>,
-    pub clock: Clock,
+    pub databases: Vec<Database>,
+    pub shared: Shared,
+    pub notes: mpsc::UnboundedReceiver<Note>,
 }
 
 impl Driver {
-    pub async fn run(mut self, signals: &mut Signals, inbox: &mut Option<Inbox>) -> Result<Ending> {
+    /// Returns whether it was told to stop.
+    pub async fn run(&mut self, signals: &mut Signals) -> Result<bool> {
+        let (clock, bell) = (self.shared.clock, self.shared.bell.clone());
         let mut alarm = std::pin::pin!(sleep_until(Instant::now()));
-        let (mut events, mut tick_at, mut peak_unconfirmed) = (Vec::new(), 0, 0);
+        let (mut heard, mut tick_at, mut peak_unconfirmed, mut is_stopping) = (Vec::new(), 0, 0, false);
         loop {
-            let now = self.clock.now();
-            events.drain(..).for_each(|event| self.outbox.handle(now, event));
-            self.outbox.advance(
-                now,
-                &mut Outlet { links: &mut self.links, own: &self.own, settings: &self.settings, sender: 0 },
-            );
-            while let Some(action) = self.outbox.next_action() {
-                if let Some(ending) = self.carry_out(now, action) {
-                    self.close().await;
-                    return Ok(ending);
-                }
-            }
-            self.telemetry.telemetry.metrics.unconfirmed.set(self.outbox.unconfirmed() as i64);
-            self.telemetry.change(|board| board.partitions = self.outbox.partitions(now));
-            peak_unconfirmed = self.outbox.unconfirmed().max(peak_unconfirmed);
+            let now = clock.now();
+            heard.drain(..).for_each(|heard| self.pass_on(now, heard));
             if now >= tick_at {
-                self.tick(now, std::mem::take(&mut peak_unconfirmed));
+                self.databases.iter_mut().try_for_each(|database| database.tick(now, &self.shared))?;
+                self.shared.telemetry.tick(std::mem::take(&mut peak_unconfirmed));
                 tick_at = now + micros(TICK);
             }
+            let mut due = self.databases.iter_mut().filter(|database| database.due_at <= now);
+            due.try_for_each(|database| database.advance(now, &mut self.shared))?;
+            let unconfirmed = self.databases.iter().map(Database::unconfirmed).sum();
+            self.shared.telemetry.metrics.unconfirmed.set(unconfirmed as i64);
+            peak_unconfirmed = peak_unconfirmed.max(unconfirmed);
+            if self.has_ended(now, is_stopping) {
+                return Ok(is_stopping);
+            }
 
-            let deadlines =
-                self.links.iter().map(|link| link.publisher.next_deadline()).chain([self.outbox.next_deadline(now)]);
-            alarm.as_mut().reset(self.clock.instant(deadlines.flatten().fold(tick_at, Micros::min)));
+            let Shared { links, tasks, inbox, .. } = &mut self.shared;
+            let of_links = links.iter().filter_map(|link| link.publisher.next_deadline());
+            let deadlines = self.databases.iter().map(|database| database.due_at).chain(of_links);
+            alarm.as_mut().reset(clock.instant(deadlines.fold(tick_at, Micros::min)));
             let hearing = poll_fn(|context| {
-                let mut heard = Vec::new();
-                self.links.iter_mut().for_each(|link| link.poll(self.clock.now(), context, &mut heard));
-                if heard.is_empty() { std::task::Poll::Pending } else { heard.into() }
+                links.iter_mut().for_each(|link| link.poll(clock.now(), context, &mut heard));
+                if heard.is_empty() { Poll::Pending } else { Poll::Ready(()) }
             });
             tokio::select! {
-                heard = hearing => events.extend(heard.into_iter().map(|heard| match heard {
-                    Heard::ByOne(_, event) => event,
-                    Heard::ByAll(link, state) => Event::Link(link, state),
-                })),
-                event = self.workers.next_event() => events.push(event?),
-                news = self.streams.next_news() => events.push(Event::Stream(news)),
-                Some(ended) = async { Some(inbox.as_mut()?.ended().await) } => {
-                    inbox.take();
-                    ended?;
-                }
+                () = hearing => {}
+                Some(ended) = tasks.join_next() => match ended {
+                    Ok(note) => note.into_iter().try_for_each(|note| self.deliver(note))?,
+                    Err(error) if error.is_panic() => bail!("a task has failed: {error}"),
+                    Err(_) => {}
+                },
+                Some(note) = self.notes.recv() => self.deliver(note)?,
+                () = bell.notified() => self.databases.iter_mut().for_each(|database| database.take_notices(clock.now())),
+                Err(error) = inbox.ended(), if !is_stopping && inbox.is_running() => return Err(error),
                 () = &mut alarm => {}
                 () = signals.next() => {
-                    tracing::info!(unconfirmed = self.outbox.unconfirmed(), "stopping");
-                    events.push(Event::Stop);
-                    inbox.iter().for_each(Inbox::stop);
+                    tracing::info!(unconfirmed, "stopping");
+                    is_stopping = true;
+                    inbox.stop();
+                    self.databases.iter_mut().for_each(|database| database.stop(clock.now()));
                 }
             }
         }
     }
 
-    fn carry_out(&mut self, now: Micros, action: Action) -> Option<Ending> {
-        match action {
-            Action::Read(read) => self.workers.read(read),
-            Action::Sweep(sweep) => self.workers.sweep(sweep),
-            Action::Write(write) => self.workers.write(write),
-            Action::Call(call) => self.workers.call(call, self.report(now)),
-            Action::Replay(step) => self.workers.replay(step),
-            Action::Numbers(step) => self.workers.number(step),
-            Action::Stream(order) => self.streams.carry_out(order),
-            Action::TellDoubt(stream, doubt) => self.telemetry.stream_in_doubt(&stream, doubt),
-            Action::TellReplayed => self.telemetry.telemetry.metrics.replayed.inc(),
-            Action::Hush => self.workers.hush(),
-            Action::Recall(broker, ids) => self.links[broker].publisher.recall(now, 0, &ids),
-            Action::Serve(slots) => {
-                let partitions = self.outbox.partitions(now);
-                tracing::info!(partitions, "{}", if slots == 0 { "standing by" } else { "publishing" });
-                self.workers.serve(slots);
+    pub async fn close(&mut self) {
+        let links = join_all(self.shared.links.drain(..).map(|link| link.publisher.close()));
+        let databases = join_all(self.databases.drain(..).map(Database::close));
+        let traces = join_all(self.shared.traces.take().map(|traces| traces.flush()));
+        let _ = timeout(TICK, async { tokio::join!(links, databases, traces) }).await;
+    }
+
+    fn has_ended(&mut self, now: Micros, is_stopping: bool) -> bool {
+        let is_over = is_stopping || self.shared.options.until_empty;
+        if !(is_over && self.databases.iter().all(Database::is_quiet)) {
+            return false;
+        }
+        let is_finished = is_stopping || self.databases.iter().all(Database::is_finished);
+        let gives_up = !is_finished && now > self.shared.worked_at + ONE_SHOT_PATIENCE;
+        if gives_up {
+            self.shared.ended(now, Ending::GaveUp);
+        }
+        is_finished || gives_up
+    }
+
+    fn pass_on(&mut self, now: Micros, heard: Heard) {
+        match heard {
+            Heard::ByOne(sender, event) => self.databases[Shared::database_of(sender)].hear_for(now, sender, event),
+            Heard::ByAll(link, state) => {
+                self.databases.iter_mut().for_each(|database| database.hear_of_link(now, link, state, &self.shared));
             }
-            Action::Tell(settled) => self.record(now, settled),
-            Action::Exit(ending) => return Some(ending),
-        }
-        None
-    }
-
-    fn report(&self, now: Micros) -> Report {
-        let shut = self.outbox.shut();
-        Report {
-            reach: self.outbox.reach(now),
-            shut_count: shut.len(),
-            shut: shut.into_iter().take(REPORTED_DESTINATIONS).cloned().collect(),
-            resending: self.outbox.resending(),
-            stopped_for: self.outbox.stopped_for().into(),
-            ..self.telemetry.lease_report()
         }
     }
 
-    fn record(&self, now: Micros, Settled { row, took, failure, is_dead }: Settled) {
-        if let Some(traces) = &self.traces {
-            traces.record(&row, duration(took), failure.as_ref());
+    fn deliver(&mut self, note: Note) -> Result<()> {
+        let now = self.shared.clock.now();
+        match note {
+            Note::ForShift(sender, event) => self.pass_on(now, Heard::ByOne(sender, event)),
+            Note::ForDatabase(database, news) => self.databases[database].hear(now, news, &mut self.shared)?,
         }
-        if let Some(failure) = failure {
-            return self.telemetry.row_failed(&row, &failure, is_dead);
-        }
-        let (metrics, seconds) =
-            (&self.telemetry.telemetry.metrics, |micros: Micros| micros.max(0) as f64 / SECOND as f64);
-        metrics.published.inc();
-        metrics.exchanges.published(&row.message.exchange);
-        metrics.confirm_duration.observe(seconds(took));
-        if let Some(due_since) = row.due_since {
-            metrics.delivery_lag.observe(seconds(self.outbox.database_time(now).saturating_sub(due_since)));
-        }
-    }
-
-    fn tick(&self, now: Micros, peak_unconfirmed: usize) {
-        let (oldest_in_memory, shut) = (self.outbox.oldest_age(now).map(duration), self.outbox.shut());
-        if !self.outbox.a_stream_is_failing() {
-            self.telemetry.working(Job::Streams);
-        }
-        self.telemetry.shut(&shut);
-        self.telemetry.change(|board| board.oldest_in_memory = oldest_in_memory);
-        self.telemetry.telemetry.tick(peak_unconfirmed);
-    }
-
-    async fn close(self) {
-        let flush = async {
-            if let Some(traces) = self.traces {
-                traces.flush().await
-            }
-        };
-        let _ = timeout(TICK, async {
-            tokio::join!(
-                futures_util::future::join_all(self.links.into_iter().map(|link| link.publisher.close())),
-                flush
-            )
-        })
-        .await;
+        Ok(())
     }
 }

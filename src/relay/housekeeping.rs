@@ -1,75 +1,79 @@
-//! Counting, sweeping, tidying and pruning. They share one connection, apart from those that deliver, and
-//! each rests in proportion to its work.
+//! Counting, tidying and pruning one outbox. Each rests in proportion to its work.
 
-use std::{sync::Arc, time::Duration};
+use std::{rc::Rc, time::Duration};
 
 use anyhow::Result;
 use tokio::{
-    sync::{Mutex, mpsc, watch},
+    sync::watch,
     time::{Instant, sleep},
 };
 
+use super::desk::{Desk, Kind};
 use crate::{
-    config::Settings,
     outbox::{
-        BEFORE_ALL, Event, Sweep,
+        BEFORE_ALL,
         share::{FIRST_SLOT, Slots},
     },
     postgres::Store,
-    telemetry::{Job, Reporter},
+    telemetry::Job,
 };
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(5);
 const ONE_SHOT_SURVEY_INTERVAL: Duration = Duration::from_millis(200);
 pub const EXACTLY_COUNTED_ROWS: usize = 5_000;
 const PRUNE_INTERVAL: Duration = Duration::from_secs(30);
+/// One of many outboxes is tidied and pruned, and glanced at while it rests, this many times less often.
+pub const RARER: u32 = 10;
+/// The rows that woke it go first.
+const PAUSE_AFTER_WAKING: Duration = Duration::from_secs(1);
+const LONGEST_SHARED_REST: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Default)]
+pub struct Charge {
+    /// Those that this replica has, or had when the outbox went to rest.
+    pub slots: Slots,
+    pub is_awake: bool,
+    /// Each time this changes, each chore is done once more although the outbox rests.
+    pub calls: u64,
+}
 
 pub struct Housekeeping {
-    pub store: Mutex<Store>,
-    pub settings: Arc<Settings>,
-    pub telemetry: Reporter,
-    pub slots: watch::Receiver<Slots>,
-    pub events: mpsc::Sender<Event>,
+    pub desk: Rc<Desk>,
+    pub charge: watch::Receiver<Charge>,
     pub until_empty: bool,
 }
 
 impl Housekeeping {
-    pub async fn run(self, sweeps: mpsc::Receiver<Sweep>) {
-        tokio::join!(self.keep_counting(), self.keep_sweeping(sweeps), self.keep_tidying(), self.keep_pruning());
+    /// `counted` is told how many rows could go.
+    pub async fn run(self, counted: impl Fn(u64)) {
+        tokio::join!(self.keep_counting(counted), self.keep_tidying(), self.keep_pruning());
     }
 
-    async fn keep_counting(&self) {
+    async fn keep_counting(&self, counted: impl Fn(u64)) {
+        let (reporter, mut answered) = (&self.desk.reporter, None);
+        let is_ours = |slots| slots != 0 || self.until_empty;
         loop {
-            if *self.slots.borrow() == 0 && !self.until_empty {
-                self.telemetry.change(|board| board.survey = None);
-                self.telemetry.working(Job::Counting);
-                self.store.lock().await.session().disconnect();
-                if self.slots.clone().wait_for(|&slots| slots != 0).await.is_err() {
-                    return;
-                }
+            if !is_ours(self.charge.borrow().slots) {
+                reporter.surveyed(None);
+                reporter.working(Job::Counting);
             }
+            let Some(calls) = self.is_called(answered, is_ours).await else { return };
+            Box::pin(self.desk.save_refusals()).await;
             let (survey, took) = self.step(async |store| store.survey(EXACTLY_COUNTED_ROWS).await).await;
-            let survey = self.telemetry.report(Job::Counting, survey);
-            if let Some(survey) = &survey {
-                let _ = self.events.send(Event::Counted(survey.sendable)).await;
-            }
-            self.telemetry.change(|board| board.survey = survey.map(Box::new));
+            let survey = reporter.report(Job::Counting, survey);
+            answered = survey.is_some().then_some(calls);
+            survey.iter().for_each(|survey| counted(survey.sendable));
+            reporter.surveyed(survey);
             let interval = if self.until_empty { ONE_SHOT_SURVEY_INTERVAL } else { SURVEY_INTERVAL };
             sleep(interval.max(took * 50).min(SURVEY_INTERVAL * 12)).await;
         }
     }
 
-    async fn keep_sweeping(&self, mut sweeps: mpsc::Receiver<Sweep>) {
-        while let Some(sweep) = sweeps.recv().await {
-            let hints = self.store.lock().await.sweep(sweep).await;
-            let _ = self.events.send(Event::Swept(self.telemetry.report(Job::Sweeping, hints))).await;
-        }
-    }
-
     async fn keep_tidying(&self) {
-        while self.slots.clone().wait_for(has_first_slot).await.is_ok() {
-            self.telemetry.report(Job::Checking, self.tidy().await);
-            sleep(self.settings.relay.sweep_interval).await;
+        let mut answered = None;
+        while let Some(calls) = self.is_called(answered, has_first_slot).await {
+            answered = self.desk.reporter.report(Job::Checking, Box::pin(self.tidy()).await).map(|()| calls);
+            sleep(self.desk.settings.relay.sweep_interval * self.rarity(answered)).await;
         }
     }
 
@@ -87,29 +91,32 @@ impl Housekeeping {
             }
             sleep(took * 4).await;
         }
-        let mut store = self.store.lock().await;
-        store.tidy_batches().await?;
-        store.check_position().await?;
-        store.tidy_library_tables().await
+        let rest = async |store: &mut Store| {
+            store.tidy_batches().await?;
+            store.check_position().await?;
+            store.tidy_library_tables().await
+        };
+        self.step(rest).await.0
     }
 
     async fn keep_pruning(&self) {
-        let Some(keep) = self.settings.retention else { return };
-        while self.slots.clone().wait_for(has_first_slot).await.is_ok() {
-            let pruned = self.prune(keep).await;
-            let fruitless = self.telemetry.report(Job::Pruning, pruned).unwrap_or_default();
+        let (Some(keep), mut answered) = (self.desk.settings.retention, None) else { return };
+        while let Some(calls) = self.is_called(answered, has_first_slot).await {
+            let fruitless = self.desk.reporter.report(Job::Pruning, self.prune(keep).await);
+            answered = fruitless.map(|_| calls);
+            let interval = (PRUNE_INTERVAL * self.rarity(answered)).min(keep.max(Duration::from_secs(1)));
             // Old unpublished rows are walked over by every pass, so a pass that met many comes rarely.
-            sleep(PRUNE_INTERVAL.min(keep.max(Duration::from_secs(1))).max(fruitless * 100)).await;
+            sleep(interval.max(fruitless.unwrap_or_default() * 100)).await;
         }
     }
 
     /// Returns the time spent on pages that had nothing to delete.
     async fn prune(&self, keep: Duration) -> Result<Duration> {
         let (mut next, mut fruitless) = (Some(BEFORE_ALL), Duration::ZERO);
-        while let Some(after) = next.filter(|_| has_first_slot(&self.slots.borrow())) {
+        while let Some(after) = next.filter(|_| has_first_slot(self.charge.borrow().slots)) {
             let (page, took) = self.step(async |store| store.prune(after, keep).await).await;
             let (last, deleted) = page?;
-            self.telemetry.telemetry.metrics.pruned.inc_by(deleted);
+            self.desk.reporter.telemetry.metrics.pruned.inc_by(deleted);
             fruitless += if deleted == 0 { took } else { Duration::ZERO };
             next = last;
             sleep(took * 2).await;
@@ -117,13 +124,42 @@ impl Housekeeping {
         Ok(fruitless)
     }
 
+    /// Waits until a chore is due that was last done for the call `answered`. `None` once the outbox is gone.
+    async fn is_called(&self, answered: Option<u64>, is_ours: impl Fn(Slots) -> bool) -> Option<u64> {
+        let is_due = |charge: &Charge| is_ours(charge.slots) && (charge.is_awake || Some(charge.calls) != answered);
+        let (mut charge, was_due) = (self.charge.clone(), is_due(&self.charge.borrow()));
+        let calls = charge.wait_for(is_due).await.ok()?.calls;
+        if !was_due && self.is_shared() {
+            sleep(PAUSE_AFTER_WAKING).await;
+        }
+        Some(calls)
+    }
+
+    /// The rest of one among many is taken on the connection, so that all together stay a small load.
     async fn step<T>(&self, work: impl AsyncFnOnce(&mut Store) -> Result<T>) -> (Result<T>, Duration) {
-        let mut store = self.store.lock().await;
-        let started = Instant::now();
-        (work(&mut store).await, started.elapsed())
+        let mut took = Duration::ZERO;
+        let timed = async |store: &mut Store| {
+            let started = Instant::now();
+            let result = work(store).await;
+            took = started.elapsed();
+            if self.is_shared() {
+                sleep((took * 9).min(LONGEST_SHARED_REST)).await;
+            }
+            result
+        };
+        // Thousands of these may be waiting, and should be small.
+        (Box::pin(self.desk.ask(Kind::Chore, timed)).await, took)
+    }
+
+    fn rarity(&self, answered: Option<u64>) -> u32 {
+        if self.is_shared() && answered.is_some() { RARER } else { 1 }
+    }
+
+    fn is_shared(&self) -> bool {
+        self.desk.settings.is_one_of_many && !self.until_empty
     }
 }
 
-fn has_first_slot(slots: &Slots) -> bool {
+fn has_first_slot(slots: Slots) -> bool {
     slots & FIRST_SLOT != 0
 }

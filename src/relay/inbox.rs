@@ -4,33 +4,54 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use futures_util::future::join_all;
-use tokio::sync::{oneshot, watch};
+use tokio::{
+    sync::{oneshot, watch},
+    time::sleep,
+};
 
-use super::{Clock, intake::QueueDriver, random_seed};
-use crate::{postgres::Store, telemetry::Telemetry};
+use super::{Clock, intake::QueueDriver, random_seed, reconnect_pause};
+use crate::{
+    config::Settings,
+    postgres::Store,
+    telemetry::{InboxJob, Telemetry},
+};
 
+#[derive(Default)]
 pub struct Inbox {
     stop: watch::Sender<()>,
-    ended: oneshot::Receiver<()>,
+    ended: Option<oneshot::Receiver<()>>,
 }
 
 impl Inbox {
-    /// `store` is of the inbox.
-    pub fn start(store: &Store, telemetry: &Arc<Telemetry>, clock: Clock) -> Result<Self> {
-        let queues = store.settings.inbox.queues.iter();
-        let parts: Vec<_> =
-            queues.map(|queue| Ok((queue.clone(), store.of_queue(queue), random_seed()?))).collect::<Result<_>>()?;
-        let ((stop, signals), (end, ended), telemetry) = (watch::channel(()), oneshot::channel(), telemetry.clone());
+    pub fn start(&mut self, all: &[Arc<Settings>], telemetry: &Arc<Telemetry>, clock: Clock) -> Result<()> {
+        let queues = all.iter().flat_map(|settings| settings.inbox.queues.iter().map(move |queue| (settings, queue)));
+        let parts: Vec<_> = queues
+            .map(|(settings, queue)| Ok((settings.clone(), queue.clone(), random_seed()?)))
+            .collect::<Result<_>>()?;
+        if parts.is_empty() || self.is_running() {
+            return Ok(());
+        }
+        let ((end, ended), stop, telemetry) = (oneshot::channel(), self.stop.subscribe(), telemetry.clone());
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         std::thread::Builder::new().name("inbox".into()).spawn(move || {
-            let drive = async |(queue, store, seed)| {
-                QueueDriver::new(queue, store, telemetry.clone()).run(clock, seed, signals.clone()).await
+            let drive = async |(settings, queue, seed): (Arc<Settings>, String, _)| {
+                let mut stop = stop.clone();
+                let store = tokio::select! {
+                    store = open(&settings, &queue, &telemetry) => store,
+                    _ = stop.changed() => return,
+                };
+                QueueDriver::new(queue, store, telemetry.clone()).run(clock, seed, stop).await
             };
             runtime.block_on(join_all(parts.into_iter().map(drive)));
             let _ = end.send(());
             runtime.shutdown_background();
         })?;
-        Ok(Self { stop, ended })
+        self.ended = Some(ended);
+        Ok(())
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.ended.is_some()
     }
 
     /// A second call ends the wait for the last batch.
@@ -39,6 +60,21 @@ impl Inbox {
     }
 
     pub async fn ended(&mut self) -> Result<()> {
-        (&mut self.ended).await.map_err(|_| anyhow!("the inbox's thread has failed"))
+        let Some(ended) = &mut self.ended else { return Ok(()) };
+        let ended = ended.await.map_err(|_| anyhow!("the inbox's thread has failed"));
+        self.ended = None;
+        ended
+    }
+}
+
+async fn open(settings: &Arc<Settings>, queue: &str, telemetry: &Telemetry) -> Store {
+    let mut failures = 0;
+    loop {
+        sleep(reconnect_pause(failures)).await;
+        let opened = Store::of_queue(settings.clone(), queue).await;
+        match telemetry.inbox_report(&settings.queue_label(queue), InboxJob::Leasing, opened) {
+            Some(store) => return store,
+            None => failures += 1,
+        }
     }
 }

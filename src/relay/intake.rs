@@ -31,6 +31,8 @@ const NUDGE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct QueueDriver {
     queue: String,
+    /// For logs and metrics.
+    label: String,
     settings: Arc<Settings>,
     telemetry: Arc<Telemetry>,
     store: Mutex<Store>,
@@ -46,7 +48,17 @@ impl QueueDriver {
     pub fn new(queue: String, store: Store, telemetry: Arc<Telemetry>) -> Self {
         let (backlog, wants_count, has_counted) = Default::default();
         let (settings, is_owner) = (store.settings.clone(), watch::Sender::new(false));
-        Self { queue, settings, telemetry, store: store.into(), is_owner, backlog, wants_count, has_counted }
+        Self {
+            label: settings.queue_label(&queue),
+            queue,
+            settings,
+            telemetry,
+            store: store.into(),
+            is_owner,
+            backlog,
+            wants_count,
+            has_counted,
+        }
     }
 
     /// Each change of `stop` is a signal.
@@ -83,7 +95,7 @@ impl QueueDriver {
                         let subscribed = consumer.consume(prefetch, from).await;
                         let was_refused = matches!(subscribed, Ok(Err(_)));
                         let outcome =
-                            self.telemetry.inbox_report(&self.queue, InboxJob::Consuming, subscribed.flatten());
+                            self.telemetry.inbox_report(&self.label, InboxJob::Consuming, subscribed.flatten());
                         events.extend(outcome.is_none().then_some(Event::Disconnected { was_refused }));
                     }
                     (Action::Cancel, Some(consumer)) => consumer.cancel(),
@@ -96,12 +108,12 @@ impl QueueDriver {
                     }
                     (Action::Tell(Finding::Gap), _) => {
                         tracing::error!(
-                            queue = self.queue,
+                            queue = self.label,
                             "the stream's retention has removed messages that were not read"
                         );
                     }
                     (Action::Tell(_), _) => {
-                        tracing::warn!(queue = self.queue, "the stream was made anew, and is read from its start")
+                        tracing::warn!(queue = self.label, "the stream was made anew, and is read from its start")
                     }
                     (Action::Exit, _) => return,
                     (_, None) => {}
@@ -151,7 +163,7 @@ impl QueueDriver {
                 () = alarm => None,
             };
             if let Some(error) = failure {
-                self.telemetry.inbox_report::<()>(&self.queue, InboxJob::Consuming, Err(error));
+                self.telemetry.inbox_report::<()>(&self.label, InboxJob::Consuming, Err(error));
                 events.push(Event::Disconnected { was_refused: false });
             }
         }
@@ -173,7 +185,7 @@ impl QueueDriver {
         }
         if began.elapsed() >= PATIENCE_WITH_OTHERS && self.telemetry.should_log("another consumer") {
             tracing::warn!(
-                queue = self.queue,
+                queue = self.label,
                 "another consumer shares the queue; unless it is a stream, the inbox gets only a part of it"
             );
         }
@@ -184,14 +196,15 @@ impl QueueDriver {
         let (mut store, queue) = (self.store.lock().await, &self.queue);
         match request {
             Request::Renew(claim) => {
-                let renewal = store.renew_queue(queue, claim, self.telemetry.inbox_problem(queue).as_deref()).await;
-                Event::Renewed(self.telemetry.inbox_report(queue, InboxJob::Leasing, renewal))
+                let renewal =
+                    store.renew_queue(queue, claim, self.telemetry.inbox_problem(&self.label).as_deref()).await;
+                Event::Renewed(self.telemetry.inbox_report(&self.label, InboxJob::Leasing, renewal))
             }
             Request::Store { owner, number, bookmark, deliveries } => {
                 let stored = store.store(queue, owner, number, bookmark, &deliveries).await;
-                let stored = self.telemetry.inbox_report(queue, InboxJob::Storing, stored);
+                let stored = self.telemetry.inbox_report(&self.label, InboxJob::Storing, stored);
                 if let Some(rows) = stored.flatten() {
-                    self.telemetry.metrics.inbox.stored(queue, rows, deliveries.len() as u64 - rows);
+                    self.telemetry.metrics.inbox.stored(&self.label, rows, deliveries.len() as u64 - rows);
                     self.backlog.borrow_mut().iter_mut().for_each(|backlog| *backlog += rows);
                     // If this fails, the next nudge does as well.
                     let _ = store.wake_workers(queue).await;
@@ -218,7 +231,7 @@ impl QueueDriver {
             .send_if_modified(|is_owner| std::mem::replace(is_owner, intake.is_owner()) != intake.is_owner())
         {
             tracing::info!(
-                queue = self.queue,
+                queue = self.label,
                 "{}",
                 if intake.is_owner() { "taking the queue" } else { "standing by for the queue" }
             );
@@ -235,7 +248,7 @@ impl QueueDriver {
                 format!("the inbox has inbox.max_backlog ({most}) unprocessed rows, so the rest wait in the queue")
             })
         };
-        self.telemetry.intake(&self.queue, intake.is_owner(), intake.is_taking(), hindrance);
+        self.telemetry.intake(&self.label, intake.is_owner(), intake.is_taking(), hindrance);
     }
 
     async fn keep_counting(&self) {
@@ -245,11 +258,11 @@ impl QueueDriver {
             let counted = store.survey_queues(Some(&self.queue), EXACTLY_COUNTED_ROWS).await;
             if let Some(report) = self
                 .telemetry
-                .inbox_report(&self.queue, InboxJob::Counting, counted)
+                .inbox_report(&self.label, InboxJob::Counting, counted)
                 .and_then(|mut reports| reports.pop())
             {
                 self.backlog.replace(Some(report.backlog()));
-                self.telemetry.queue_surveyed(report);
+                self.telemetry.queue_surveyed(&self.label, report);
                 self.has_counted.notify_one();
             }
             drop(store);
@@ -262,7 +275,7 @@ impl QueueDriver {
     async fn keep_nudging(&self) {
         while self.is_ours().await {
             let nudged = self.store.lock().await.nudge_workers(&self.queue).await;
-            self.telemetry.inbox_report(&self.queue, InboxJob::Waking, nudged);
+            self.telemetry.inbox_report(&self.label, InboxJob::Waking, nudged);
             sleep(NUDGE_INTERVAL).await;
         }
     }
@@ -270,7 +283,7 @@ impl QueueDriver {
     async fn keep_tidying(&self) {
         while self.is_ours().await {
             let started = Instant::now();
-            self.telemetry.inbox_report(&self.queue, InboxJob::Tidying, self.tidy().await);
+            self.telemetry.inbox_report(&self.label, InboxJob::Tidying, self.tidy().await);
             sleep(self.settings.relay.sweep_interval.max(started.elapsed())).await;
         }
     }

@@ -49,14 +49,35 @@ struct Dialler {
     reporter: LinkReporter,
 }
 
+/// Outboxes that have the same broker share its link. Also returns the links of each outbox.
+pub fn dial_all(all: &[Arc<Settings>], telemetry: &Arc<Telemetry>) -> (Vec<Link>, Vec<Vec<LinkId>>) {
+    let (mut wanted, mut links_of) = (Vec::<(config::Broker, &Settings, Cap)>::new(), Vec::new());
+    for settings in all {
+        let Settings { name, relay, brokers, .. } = &**settings;
+        let link_to = |broker: &config::Broker| {
+            let link = wanted.iter().position(|(known, ..)| known.is_reached_like(broker)).unwrap_or_else(|| {
+                let is_taken = wanted.iter().any(|(known, ..)| known.name == broker.name);
+                let name = if is_taken { format!("{name}/{}", broker.name) } else { broker.name.clone() };
+                wanted.push((config::Broker { name, ..broker.clone() }, settings, Cap::default()));
+                wanted.len() - 1
+            });
+            let (known, _, cap) = &mut wanted[link];
+            known.topology.add_all(&broker.topology);
+            cap.rows = cap.rows.max(relay.max_unconfirmed / brokers.len());
+            cap.bytes = cap.bytes.max(relay.max_unconfirmed_bytes / brokers.len());
+            link
+        };
+        links_of.push(brokers.iter().map(link_to).collect());
+    }
+    let dial = |(broker, settings, cap): (_, &Settings, _)| {
+        Link::dial(broker, settings, settings.is_one_of_many.then_some(cap), telemetry)
+    };
+    (wanted.into_iter().map(dial).collect(), links_of)
+}
+
 impl Link {
     /// `settings` are of an outbox that uses it.
-    pub fn dial(
-        broker: config::Broker,
-        settings: &Settings,
-        shared_cap: Option<Cap>,
-        telemetry: &Arc<Telemetry>,
-    ) -> Self {
+    fn dial(broker: config::Broker, settings: &Settings, shared_cap: Option<Cap>, telemetry: &Arc<Telemetry>) -> Self {
         let reporter = telemetry.add_link(&broker.name);
         let dialler = Dialler { broker: broker.into(), name: settings.relay.name.clone(), reporter };
         Self {

@@ -1,84 +1,120 @@
-//! Listens for wake-ups while this replica has slots. Every listener is signalled on every
-//! notification, so one that stands by does not listen.
+//! Listens for wake-ups on the channels of the outboxes that this replica publishes. Every listener is
+//! signalled on every notification, so one that has none does not listen.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
 
 use tokio::sync::{Notify, mpsc, watch};
 
 use super::reconnect_pause;
 use crate::{
-    config::Settings,
-    outbox::{Event, share::Slots},
-    postgres::{Address, Notice, Wakeups, listen},
+    postgres::{Address, Notice, Wakeups, Wanted, listen},
     telemetry::{DatabaseReporter, Job},
 };
 
 const POOLER_RECHECK: Duration = Duration::from_secs(3600);
 
+/// What has come since the main loop last looked.
+#[derive(Default)]
+pub struct Notices {
+    pub by_channel: BTreeMap<String, BTreeSet<Notice>>,
+    pub wakeups_work: Option<bool>,
+}
+
+#[derive(Clone)]
 pub struct Listener {
-    pub settings: Arc<Settings>,
-    pub telemetry: DatabaseReporter,
-    pub address: Address,
-    pub slots: watch::Receiver<Slots>,
-    pub events: mpsc::Sender<Event>,
-    pub inserted: Arc<Notify>,
-    pub hush: Arc<Notify>,
+    channels: watch::Sender<BTreeSet<String>>,
+    hushes: mpsc::Sender<String>,
+    notices: Arc<Mutex<Notices>>,
+}
+
+struct Thread {
+    address: Address,
+    wanted: Wanted,
+    reporter: DatabaseReporter,
+    notices: Arc<Mutex<Notices>>,
+    bell: Arc<Notify>,
 }
 
 impl Listener {
+    /// `table` is that of a lone outbox. `bell` rings when there are notices.
+    pub fn start(
+        address: Address,
+        table: Option<String>,
+        reporter: DatabaseReporter,
+        bell: Arc<Notify>,
+    ) -> std::io::Result<Self> {
+        let ((channels, wanted_channels), (hushes, wanted_hushes)) =
+            (watch::channel(BTreeSet::new()), mpsc::channel(1));
+        let (wanted, notices) =
+            (Wanted { channels: wanted_channels, hushes: wanted_hushes, table }, Arc::<Mutex<_>>::default());
+        let thread = Thread { address, wanted, reporter, notices: notices.clone(), bell };
+        std::thread::Builder::new().name("listener".into()).spawn(|| thread.run())?;
+        Ok(Self { channels, hushes, notices })
+    }
+
+    pub fn set(&self, channel: &str, is_wanted: bool) {
+        self.channels.send_if_modified(|channels| {
+            if is_wanted { channels.insert(channel.into()) } else { channels.remove(channel) }
+        });
+    }
+
+    pub fn hush(&self, schema: &str) {
+        let _ = self.hushes.try_send(schema.into());
+    }
+
+    pub fn take_notices(&self) -> Notices {
+        std::mem::take(&mut locked(&self.notices))
+    }
+}
+
+impl Thread {
     /// A dropped `PgListener` leaves a task that waits on its connection without a deadline. Each
     /// attempt therefore has a runtime of its own, which takes that task and socket with it.
-    pub fn spawn(mut self) -> std::io::Result<()> {
-        let attempts = move || {
-            let mut failures = 0;
-            while let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() {
-                let pause = runtime.block_on(self.attempt(&mut failures));
-                runtime.shutdown_background();
-                let Some(pause) = pause else { return };
-                std::thread::sleep(pause);
-            }
-        };
-        std::thread::Builder::new().name("listener".into()).spawn(attempts).map(drop)
+    fn run(mut self) {
+        let mut failures = 0;
+        while let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() {
+            let pause = runtime.block_on(self.attempt(&mut failures));
+            runtime.shutdown_background();
+            let Some(pause) = pause else { return };
+            std::thread::sleep(pause);
+        }
     }
 
     /// Returns how long to pause, or `None` once the relay has stopped.
     async fn attempt(&mut self, failures: &mut u32) -> Option<Duration> {
-        self.slots.wait_for(|&slots| slots != 0).await.ok()?;
-        let report = |notice| match notice {
-            Notice::Inserted => self.inserted.notify_one(),
-            Notice::Noted => {
-                self.inserted.notify_one();
-                // A stream of these must leave room for the other events.
-                if self.events.capacity() > 1 {
-                    let _ = self.events.try_send(Event::Noted);
-                }
-            }
-            Notice::Changed => drop(self.events.try_send(Event::Changed)),
-            Notice::State(wakeups) => {
-                *failures = 0;
-                self.telemetry.report(Job::Listening, Ok(()));
-                self.telemetry.wakeups(Some(wakeups.explanation()));
-                let _ = self.events.try_send(Event::WakeupsWork(wakeups == Wakeups::Working));
-            }
+        let mut channels = self.wanted.channels.clone();
+        channels.wait_for(|channels| !channels.is_empty()).await.ok()?;
+        let note = |write: &dyn Fn(&mut Notices)| {
+            write(&mut locked(&self.notices));
+            self.bell.notify_one();
+        };
+        let on_state = |wakeups: Wakeups| {
+            *failures = 0;
+            self.reporter.report(Job::Listening, Ok(()));
+            self.reporter.wakeups(Some(wakeups.explanation()));
+            note(&|notices| notices.wakeups_work = Some(wakeups == Wakeups::Working));
+        };
+        let on_notice = |channel: &str, notice| {
+            note(&|notices| _ = notices.by_channel.entry(channel.into()).or_default().insert(notice))
         };
         let ended = tokio::select! {
-            ended = listen(&self.settings, &self.address, &self.hush, report) => Some(ended),
-            _ = self.slots.wait_for(|&slots| slots == 0) => None,
+            ended = listen(&self.address, &mut self.wanted, on_state, on_notice) => ended.map(|()| POOLER_RECHECK),
+            _ = channels.wait_for(BTreeSet::is_empty) => Ok(Duration::ZERO),
         };
-        let pause = match ended {
-            Some(Ok(())) => return Some(POOLER_RECHECK),
-            Some(Err(error)) => {
-                self.telemetry.report::<()>(Job::Listening, Err(error));
-                *failures += 1;
-                reconnect_pause(*failures)
-            }
-            None => {
-                self.telemetry.report(Job::Listening, Ok(()));
-                Duration::ZERO
-            }
-        };
-        self.telemetry.wakeups(None);
-        self.events.send(Event::WakeupsWork(false)).await.ok()?;
-        Some(pause)
+        let pause = self.reporter.report(Job::Listening, ended);
+        *failures += u32::from(pause.is_none());
+        if pause != Some(POOLER_RECHECK) {
+            self.reporter.wakeups(None);
+            note(&|notices| notices.wakeups_work = Some(false));
+        }
+        Some(pause.unwrap_or_else(|| reconnect_pause(*failures)))
     }
+}
+
+fn locked(notices: &Mutex<Notices>) -> MutexGuard<'_, Notices> {
+    notices.lock().unwrap_or_else(PoisonError::into_inner)
 }

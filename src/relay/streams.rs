@@ -1,6 +1,6 @@
 //! Runs a task for each link to a stream and for each look at a name, and reports on them.
 
-use std::sync::Arc;
+use std::{rc::Rc, sync::Arc};
 
 use rustc_hash::FxHashMap;
 use tokio::{sync::mpsc, task::AbortHandle};
@@ -15,37 +15,31 @@ use crate::{
 /// The window bounds what these channels can hold.
 pub struct StreamLinks {
     settings: Arc<Settings>,
-    telemetry: Reporter,
+    reporter: Reporter,
     links: FxHashMap<LinkId, (mpsc::UnboundedSender<Order>, AbortHandle)>,
-    sender: mpsc::UnboundedSender<News>,
-    news: mpsc::UnboundedReceiver<News>,
+    tell: Rc<dyn Fn(News)>,
 }
 
 impl StreamLinks {
-    pub fn new(settings: Arc<Settings>, telemetry: Reporter) -> Self {
-        let (sender, news) = mpsc::unbounded_channel();
-        Self { settings, telemetry, links: FxHashMap::default(), sender, news }
+    pub fn new(settings: Arc<Settings>, reporter: Reporter, tell: Rc<dyn Fn(News)>) -> Self {
+        Self { settings, reporter, links: FxHashMap::default(), tell }
     }
 
     pub fn carry_out(&mut self, order: Order) {
         match order {
             Order::Look(place) => {
-                let (settings, telemetry, sender) = self.handles();
+                let (settings, reporter, tell) = self.handles();
                 tokio::task::spawn_local(async move {
                     let layout = stream::look(&settings, &settings.streams.names[place]).await;
-                    let _ = sender.send(News::Looked(
-                        place,
-                        layout.inspect_err(|error| telemetry.failing(Job::Streams, error)).ok(),
-                    ));
+                    tell(News::Looked(place, layout.inspect_err(|error| reporter.failing(Job::Streams, error)).ok()));
                 });
             }
             Order::Dial { link, stream } => {
-                let ((settings, telemetry, sender), (orders, queue)) = (self.handles(), mpsc::unbounded_channel());
+                let ((settings, reporter, tell), (orders, queue)) = (self.handles(), mpsc::unbounded_channel());
                 let task = tokio::task::spawn_local(async move {
-                    let (error, may_have_gap) =
-                        stream::serve(&settings, link, &stream, queue, |news| drop(sender.send(news))).await;
-                    telemetry.failing(Job::Streams, &error);
-                    let _ = sender.send(News::Down { link, may_have_gap });
+                    let (error, may_have_gap) = stream::serve(&settings, link, &stream, queue, &*tell).await;
+                    reporter.failing(Job::Streams, &error);
+                    tell(News::Down { link, may_have_gap });
                 });
                 self.links.insert(link, (orders, task.abort_handle()));
             }
@@ -60,11 +54,13 @@ impl StreamLinks {
         }
     }
 
-    pub async fn next_news(&mut self) -> News {
-        self.news.recv().await.expect("it keeps a sender")
+    fn handles(&self) -> (Arc<Settings>, Reporter, Rc<dyn Fn(News)>) {
+        (self.settings.clone(), self.reporter.clone(), self.tell.clone())
     }
+}
 
-    fn handles(&self) -> (Arc<Settings>, Reporter, mpsc::UnboundedSender<News>) {
-        (self.settings.clone(), self.telemetry.clone(), self.sender.clone())
+impl Drop for StreamLinks {
+    fn drop(&mut self) {
+        self.links.values().for_each(|(_, task)| task.abort());
     }
 }

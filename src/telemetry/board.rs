@@ -97,6 +97,7 @@ pub struct OutboxBoard {
     pub partitions: usize,
     /// Only a replica that has partitions counts the rows.
     pub survey: Option<Box<Survey>>,
+    pub(super) surveyed_at: Option<Instant>,
     pub oldest_in_memory: Option<Duration>,
     /// Those with the most rows waiting.
     pub shut: Vec<Shut>,
@@ -123,6 +124,8 @@ pub struct ReplicaReport {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub broker_problems: BTreeMap<String, String>,
     pub partitions: Vec<u32>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_watching: bool,
 }
 
 impl ReplicaReport {
@@ -134,6 +137,7 @@ impl ReplicaReport {
             problem: replica.report.problem.clone(),
             broker_problems: replica.report.broker_problems.clone(),
             partitions: share::partitions_of(roster, replica.slots),
+            is_watching: replica.is_watching,
         };
         roster.iter().map(report).collect()
     }
@@ -148,13 +152,25 @@ impl LinkBoard {
 }
 
 impl OutboxBoard {
+    pub(super) fn forget(&mut self) {
+        *self = Self {
+            database: self.database,
+            links: std::mem::take(&mut self.links),
+            duty: self.duty,
+            ..Self::default()
+        };
+    }
+
     pub fn counts(&self) -> Counts {
         self.survey.as_ref().map(|survey| survey.counts).unwrap_or_default()
     }
 
     pub fn oldest_age_seconds(&self) -> f64 {
         let surveyed = self.survey.as_ref().and_then(|survey| survey.oldest_age_seconds);
-        surveyed.unwrap_or(0.0).max(self.oldest_in_memory.unwrap_or_default().as_secs_f64())
+        // Nobody counts again while it rests, and its rows go on waiting.
+        let since =
+            self.surveyed_at.filter(|_| self.duty == Duty::Resting).map_or(0.0, |at| at.elapsed().as_secs_f64());
+        surveyed.map_or(0.0, |age| age + since).max(self.oldest_in_memory.unwrap_or_default().as_secs_f64())
     }
 
     /// Whether leasing, reading or marking fails.

@@ -67,6 +67,8 @@ fn of_rows(gauges: &Gauges, board: &Board, exchanges: &Exchanges) {
     let partitions = ours().map(|outbox| if outbox.duty == Duty::Resting { 1 } else { outbox.partitions });
     gauges.one("outbox_partitions_owned", "Partitions that this replica publishes", partitions.sum::<usize>() as f64);
     let by_state = board.counts().into_iter().flat_map(|counts| counts.by_state());
+    // An outbox that rests with nothing unpublished is not counted.
+    let by_state = by_state.filter(|(state, _)| *state != "published" || board.lone().is_some());
     let help = "Rows in the table by state; estimates when it is large";
     gauges.by("outbox_messages", help, ["state"], by_state.map(|(state, rows)| ([state], rows as f64)));
     let help = "How long the oldest pending or retrying row has been due";

@@ -121,13 +121,13 @@ impl Telemetry {
             .set((is_taking && !known.errors.contains_key(&InboxJob::Storing)).into());
     }
 
-    pub fn queue_surveyed(&self, report: QueueReport) {
-        let (metrics, queue) = (&self.metrics.inbox, report.queue.as_str());
+    pub fn queue_surveyed(&self, queue: &str, report: QueueReport) {
+        let metrics = &self.metrics.inbox;
         for (state, rows) in report.by_state() {
             metrics.messages.with_label_values(&[queue, state]).set(rows as i64);
         }
         metrics.oldest_age.with_label_values(&[queue]).set(report.oldest_age_seconds.unwrap_or(0.0));
         metrics.paused.with_label_values(&[queue]).set(report.is_paused.into());
-        self.board().inbox.entry(queue.into()).or_default().survey = Some(report.clone());
+        self.board().inbox.entry(queue.into()).or_default().survey = Some(report);
     }
 }

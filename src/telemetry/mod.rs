@@ -17,7 +17,7 @@ use std::{
 
 use self::{board::Sample, metrics::Metrics, throttle::Throttle};
 pub use self::{
-    board::{Board, Duty, Job, LinkId, OutboxBoard, ReplicaReport},
+    board::{Board, DatabaseId, Duty, Job, LinkId, OutboxBoard, ReplicaReport},
     inbox::{InboxJob, QueueBoard},
     reporters::{DatabaseReporter, LinkReporter, Reporter},
 };

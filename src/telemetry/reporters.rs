@@ -7,11 +7,12 @@ use std::{
 
 use super::{
     Telemetry,
-    board::{DatabaseBoard, DatabaseId, Job, LinkBoard, LinkId, OutboxBoard},
+    board::{DatabaseBoard, DatabaseId, Duty, Job, LinkBoard, LinkId, OutboxBoard},
 };
 use crate::{
     message::{Failure, Reason, Row, RowId, Shut, clipped},
     outbox::{Pause, share::Report, streams::Doubt},
+    postgres::Survey,
 };
 
 const SHOWN_DESTINATIONS: usize = 20;
@@ -43,9 +44,9 @@ impl Telemetry {
         LinkReporter { id: board.links.len() - 1, telemetry: self.clone() }
     }
 
-    pub fn add_database(self: &Arc<Self>) -> DatabaseReporter {
-        let mut board = self.board();
-        board.databases.push(DatabaseBoard::default());
+    pub fn add_database(self: &Arc<Self>, is_watched: bool) -> DatabaseReporter {
+        let (mut board, errors) = (self.board(), is_watched.then(|| (Job::Watching, "connecting".into())));
+        board.databases.push(DatabaseBoard { errors: errors.into_iter().collect(), wakeups: None });
         DatabaseReporter { id: board.databases.len() - 1, telemetry: self.clone() }
     }
 
@@ -179,6 +180,36 @@ impl Reporter {
 
     pub fn report<T>(&self, job: Job, result: anyhow::Result<T>) -> Option<T> {
         result.inspect(|_| _ = self.working(job)).inspect_err(|error| self.failing(job, error)).ok()
+    }
+
+    pub fn has_failed_for(&self, time: Duration) -> bool {
+        let is_so = |outbox: &mut OutboxBoard| {
+            outbox.is_failing() && outbox.failing_since.is_some_and(|at| at.elapsed() > time)
+        };
+        self.change(is_so) == Some(true)
+    }
+
+    pub fn set_duty(&self, duty: Duty) {
+        self.change(|outbox| {
+            outbox.duty = duty;
+            match duty {
+                Duty::Awake => {}
+                Duty::Resting => (outbox.replicas, outbox.oldest_in_memory) = Default::default(),
+                Duty::Elsewhere => outbox.forget(),
+            }
+        });
+    }
+
+    pub fn opened(&self, has_work: bool) {
+        self.working(Job::Database);
+        if !has_work {
+            self.paused(&[]);
+            self.change(OutboxBoard::forget);
+        }
+    }
+
+    pub fn surveyed(&self, survey: Option<Survey>) {
+        self.change(|outbox| (outbox.survey, outbox.surveyed_at) = (survey.map(Box::new), Some(Instant::now())));
     }
 
     pub fn lease_report(&self) -> Report {

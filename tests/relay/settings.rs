@@ -11,7 +11,9 @@ fn load(file: impl AsRef<[u8]>, variables: &[(&str, &str)]) -> Result<Settings, 
     std::fs::write(&path, file).unwrap();
     let urls = [("DATABASE_URL", "postgres://db/app"), ("AMQP_URL", "amqp://mq")];
     let environment = urls.iter().chain(variables).map(|(name, value)| (name.to_string(), value.to_string()));
-    Settings::load(Some(path.path()), environment.collect(), Needs::Both).map_err(|error| error.to_string())
+    Settings::load(Some(path.path()), environment.collect(), Needs::Both)
+        .map(|mut all| all.remove(0))
+        .map_err(|error| error.to_string())
 }
 
 fn node(variables: &[(&str, &str)]) -> BrokerNode {
@@ -21,7 +23,7 @@ fn node(variables: &[(&str, &str)]) -> BrokerNode {
 #[test]
 fn the_example_file_loads_and_so_does_every_setting_that_it_comments_out() {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("config/outbox-relay.toml");
-    let settings = Settings::load(Some(&path), HashMap::new(), Needs::Nothing).unwrap();
+    let settings = Settings::load(Some(&path), HashMap::new(), Needs::Nothing).unwrap().remove(0);
     assert_eq!((settings.relay.max_unconfirmed, settings.retry.max_attempts), (1024, 100));
 
     let text = std::fs::read_to_string(path).unwrap();
@@ -180,4 +182,24 @@ fn brokers_whose_patterns_overlap_are_refused_and_none_gets_the_main_ones_passwo
     assert_eq!(["partner.eu", "", "partners"].map(|exchange| settings.broker_of(exchange)), [1, 2, 0]);
     let password = futures_util::FutureExt::now_or_never(settings.brokers[1].endpoint.password());
     assert_eq!(password.unwrap().unwrap(), None);
+}
+
+#[test]
+fn outboxes_that_would_share_a_schema_a_table_or_a_queue_are_refused() {
+    for (toml, problem) in [
+        ("[outboxes.a]\n[outboxes.b]", "outboxes.b: it has a schema of outboxes.a"),
+        ("[outboxes]\na.database.schema = 'o_*'\nb.database.schema = '*_eu'", "it has a schema of"),
+        ("inbox.queues = ['q']\n[outboxes.a]\n[outboxes.b]\ndatabase.schema = 'b'", "it would share a queue"),
+        ("inbox.queues = ['q']\ndatabase.schema = 'o_*'", "each schema of the pattern would take a part"),
+        ("table.preset = 'debezium'\ndatabase.schema = 'o_*'", "needs a table of its own"),
+        ("database.schema = 'o_*_*'", "at most one *"),
+        ("[outboxes.a]\nhttp.listen = '127.0.0.1:1'", "outboxes.a.http: this is for the whole process"),
+        ("[outboxes.a]\nrelay.partitons = 2", "under outboxes.a): no such setting; did you mean relay.partitions?"),
+    ] {
+        let error = load(toml, &[]).err().unwrap_or_default();
+        assert!(error.contains(problem), "{toml}: {error}");
+    }
+    let settings =
+        load("[outboxes.a]\ndatabase.schema = 'o_*'\n[outboxes.big]\ndatabase.schema = 'o_big'", &[]).unwrap();
+    assert_eq!(["o_big", "o_x"].map(|schema| Some(settings.of_schema(schema)?.name)), [None, Some("a/o_x".into())]);
 }

@@ -52,7 +52,7 @@ pub async fn find_unlisted(
     findings: &mut Findings,
     settings: &Settings,
     connection: &Connection,
-    destinations: &[[String; 2]],
+    destinations: &BTreeSet<[String; 2]>,
 ) {
     // Each is a queue that may be a stream, the name to list, and what its rows would then have to say.
     let mut candidates = BTreeSet::new();

@@ -49,6 +49,9 @@ enum Phase {
     Left,
 }
 
+/// A rest waits for its confirms and marks for as long as they take.
+const RESTING: Phase = Phase::Stopping { by: Micros::MAX };
+
 pub struct Lease {
     id: i64,
     shutdown_timeout: Micros,
@@ -80,7 +83,8 @@ impl Lease {
             phase: Phase::Serving,
             tenure: Tenure::default(),
             partitions: 0,
-            share: 0,
+            // Nobody else is likely to have it, and asking at once saves a round trip.
+            share: if policy.can_rest { Slots::MAX } else { 0 },
             held: 0,
             until: 0,
             release_by: None,
@@ -118,10 +122,29 @@ impl Lease {
     /// A second call ends the wait.
     pub fn stop(&mut self, now: Micros) {
         match self.phase {
-            Phase::Serving => self.phase = Phase::Stopping { by: now + self.shutdown_timeout },
+            Phase::Serving | RESTING => self.phase = Phase::Stopping { by: now + self.shutdown_timeout },
             Phase::Stopping { .. } => self.phase = Phase::Stopping { by: now },
             Phase::Leaving { .. } | Phase::Left => {}
         }
+    }
+
+    pub fn rest(&mut self) {
+        if self.phase == Phase::Serving {
+            self.phase = RESTING;
+        }
+    }
+
+    /// Calls a rest off, unless it is too late.
+    pub fn rouse(&mut self) -> bool {
+        if self.phase == RESTING {
+            self.phase = Phase::Serving;
+        }
+        self.phase == Phase::Serving
+    }
+
+    /// Whether it has yet to hear who else is there.
+    pub fn is_new(&self) -> bool {
+        self.until == 0 && self.failures == 0
     }
 
     pub fn is_stopping(&self) -> bool {

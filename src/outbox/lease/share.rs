@@ -71,6 +71,8 @@ pub struct Replica {
     pub slots: Slots,
     pub expires_in: Micros,
     pub report: Report,
+    /// It has no lease, as the outbox rests, and would take one if there were work.
+    pub is_watching: bool,
 }
 
 /// The slots that this replica should have.

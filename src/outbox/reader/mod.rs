@@ -117,7 +117,7 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn new(policy: Policy, seed: u64) -> Self {
+    pub fn new(now: Micros, policy: Policy, seed: u64) -> Self {
         Self {
             policy,
             random: fastrand::Rng::with_seed(seed),
@@ -125,7 +125,7 @@ impl Reader {
             clock_offset: 0,
             progress: Progress::new(policy),
             pace: Pace::new(policy),
-            sweeper: Sweeper::new(policy.sweep_interval),
+            sweeper: Sweeper::new(now, policy.sweep_interval),
             known: Known::default(),
             released: Vec::new(),
             sent_as: FxHashMap::default(),
@@ -281,6 +281,25 @@ impl Reader {
             && !(progress.keys.any_behind() || self.sweeper.has_urgent_work())
             && (progress.wanted_rows.is_empty() && self.released.is_empty())
             && !progress.timers.any_came_due(self.database_time(now))
+    }
+
+    /// Whether there is more to send than a moment's work.
+    pub fn has_backlog(&self) -> bool {
+        let (progress, (scanned, _)) = (&self.progress, self.progress.keys.tallies());
+        let is_much = scanned.rows > self.policy.read_ahead_rows / 8 || scanned.bytes > self.policy.window_bytes / 16;
+        self.slots != 0 && (is_much || !progress.is_caught_up || progress.keys.any_behind())
+    }
+
+    /// The first time at which a reader that starts afresh would find more to do than this one has.
+    pub fn next_work_at(&self, now: Micros) -> Micros {
+        let timers = &self.progress.timers;
+        let times = timers
+            .next_due()
+            .into_iter()
+            .chain(timers.sweep_wanted_at())
+            .map(|at| at.saturating_sub(self.clock_offset));
+        let is_done = self.is_idle(now) && !self.pace.is_stirred(now);
+        times.chain((!is_done).then_some(now)).min().unwrap_or(Micros::MAX)
     }
 
     pub fn database_time(&self, now: Micros) -> Micros {

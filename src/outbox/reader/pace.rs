@@ -102,6 +102,11 @@ impl Pace {
         if self.is_woken { self.scan_not_before.min(self.scan_at) } else { self.scan_at }
     }
 
+    /// Whether it has been told of something that it has yet to read.
+    pub fn is_stirred(&self, now: Micros) -> bool {
+        self.is_woken || self.changes_at <= now + CHANGES_PAUSE
+    }
+
     pub fn scan_now(&mut self) {
         self.scan_at = LONG_AGO;
     }
@@ -122,14 +127,17 @@ impl Pace {
         }
         self.scan_at = if is_complete { now + self.poll_delay } else { now };
         self.scan_not_before = if page.rows.len() >= BUSY_PAGE_ROWS { now + BUSY_PAUSE } else { now };
-        let longest = if self.wakeups_work { Micros::MAX } else { POLL_INTERVAL_WITHOUT_WAKEUPS };
+        let growth = if self.policy.can_rest { 8 } else { 2 };
+        let longest =
+            if self.wakeups_work || self.policy.can_rest { Micros::MAX } else { POLL_INTERVAL_WITHOUT_WAKEUPS };
         let longest = if now < self.hushed_at + HUSH_TIME { HUSHED_POLL_DELAY } else { longest };
-        self.poll_delay = (self.poll_delay * 2).min(self.policy.poll_interval).min(longest);
+        self.poll_delay = (self.poll_delay * growth).min(self.policy.poll_interval).min(longest);
 
         self.period.1 += page.rows.len();
         if now >= self.period.0 + HUSH_PERIOD {
             let (began, rows) = std::mem::replace(&mut self.period, (now, 0));
-            if self.wakeups_work && rows >= HUSH_ROWS && now < began + 2 * HUSH_PERIOD {
+            // A hush would keep the listener from the other outboxes.
+            if self.wakeups_work && !self.policy.is_one_of_many && rows >= HUSH_ROWS && now < began + 2 * HUSH_PERIOD {
                 (self.hushed_at, self.wants_hush) = (now, true);
             }
         }
@@ -170,7 +178,12 @@ impl Pace {
 
     /// Often enough that the read which follows still falls within a poll interval.
     pub fn start_changes(&mut self, now: Micros) {
-        self.changes_at = now + CHANGES_INTERVAL.min(self.policy.poll_interval * 7 / 10);
+        let interval = if self.policy.can_rest {
+            self.policy.sweep_interval
+        } else {
+            CHANGES_INTERVAL.min(self.policy.poll_interval * 7 / 10)
+        };
+        self.changes_at = now + interval;
     }
 
     pub fn newest_at(&self) -> Micros {

@@ -23,8 +23,8 @@ pub struct Sweeper {
 }
 
 impl Sweeper {
-    pub fn new(interval: Micros) -> Self {
-        Self { interval, round: 0, walk: None, next_at: interval, asked_at: None, is_wanted: false }
+    pub fn new(now: Micros, interval: Micros) -> Self {
+        Self { interval, round: 0, walk: None, next_at: now + interval, asked_at: None, is_wanted: false }
     }
 
     pub fn round(&self) -> u32 {

@@ -136,10 +136,11 @@ impl World {
                 let route = self.random.usize(..ROUTES);
                 self.set_health(route, health);
             }
-            2 if scenario.has_handovers && !replica.is_stopping => {
+            2 if scenario.has_handovers && !replica.is_stopping && self.random.bool() => {
                 replica.is_stopping = true;
                 replica.events.push(Event::Stop);
             }
+            2 if scenario.has_handovers && !replica.is_stopping => replica.rest_for_a_moment(now),
             3 if scenario.reuses_ids => self.reuse_ids(),
             4 if scenario.reuses_ids => self.fail_over(),
             5 if scenario.reuses_ids => self.standby = self.table.clone(),

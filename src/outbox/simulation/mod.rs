@@ -110,6 +110,8 @@ impl Scenario {
             sweep_interval: if needs_sweep { 5 * SECOND } else { 86_400 * SECOND },
             shutdown_timeout: 5 * SECOND,
             until_empty: false,
+            can_rest: false,
+            is_one_of_many: false,
             keys_are_indexed: random.bool(),
             page_rows: random.usize(2..16),
             read_ahead_rows: random.usize(2..32),

@@ -28,6 +28,7 @@ pub struct Replica {
     /// Rows that arrived through this replica and whose outcomes it has not tried to write.
     at_risk: HashSet<RowId>,
     deadline: Micros,
+    rouses_at: Option<Micros>,
     spins: u32,
     pub is_stopping: bool,
     pub paused_until: Micros,
@@ -44,6 +45,13 @@ impl Replica {
         let statements = self.statements.iter().map(|(at, _)| *at).chain((!self.events.is_empty()).then_some(now));
         let times = statements.chain(self.wires.iter().filter_map(|wire| wire.next_moment(now)));
         times.fold(self.deadline, Micros::min).max(self.paused_until)
+    }
+
+    /// A rest that is not called off ends like a stop.
+    pub fn rest_for_a_moment(&mut self, now: Micros) {
+        self.outbox.rest(now);
+        self.rouses_at = Some(now + (now % 7) * 2 * MILLISECOND);
+        self.deadline = now;
     }
 
     pub fn unconfirmed(&self) -> impl Iterator<Item = &Publish> {
@@ -65,12 +73,13 @@ impl World {
         let patterns = [Vec::new(), vec![Pattern(PARTNER_EXCHANGE.into())]];
         let brokers = Brokers(patterns.into_iter().take(policy.brokers).map(broker).collect());
         Replica {
-            outbox: Outbox::new(policy, brokers, &names, Box::new(streams::encode), self.random.u64(..)),
+            outbox: Outbox::new(self.now, policy, brokers, &names, Box::new(streams::encode), self.random.u64(..)),
             wires: (0..policy.brokers).map(|broker| Wire::new(broker, policy.backoff.initial)).collect(),
             events: Vec::new(),
             statements: Vec::new(),
             at_risk: HashSet::new(),
             deadline: 0,
+            rouses_at: None,
             spins: 0,
             is_stopping: false,
             paused_until: 0,
@@ -105,6 +114,9 @@ impl World {
     fn drive(&mut self, index: usize) {
         let (now, scenario) = (self.now, self.scenario);
         let replica = &mut self.replicas[index];
+        if replica.rouses_at.take_if(|at| *at <= now).is_some() && replica.outbox.rouse() {
+            replica.deadline = now;
+        }
         replica.follow_orders(now);
         replica.events.extend(replica.wires.iter_mut().flat_map(|wire| wire.events.drain(..)));
         if replica.events.is_empty() && now < replica.deadline {

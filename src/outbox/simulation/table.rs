@@ -272,6 +272,7 @@ impl Table {
             Some(_) if row.key.is_some_and(|key| passed_keys.contains(&key)) => Standing::DueWithoutBody,
             Some(_) => Standing::Due(Box::new(Row {
                 broker: 0,
+                room: None,
                 ticket,
                 key: row.key,
                 track: None,

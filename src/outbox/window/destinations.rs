@@ -78,6 +78,10 @@ impl Destinations {
         self.gates.is_empty()
     }
 
+    pub fn any_is_shut(&self) -> bool {
+        self.waiting_lanes > 0 || self.probes > 0
+    }
+
     pub fn passage(&self, message: &Message, is_trusted: bool) -> Passage {
         let mut passage = Passage::Open;
         for (id, gate) in self.ids_of(message, is_trusted).filter_map(|(_, id)| Some((id, self.gates.get(&id)?))) {

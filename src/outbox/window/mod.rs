@@ -16,14 +16,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::{
     brokers::BrokerSet,
-    destinations::Wanted,
+    destinations::{Destinations, Wanted},
     flights::Flights,
     lanes::{Lanes, Queued},
     watch::Link,
 };
 use self::{
     brokers::{Brokers, Burden},
-    destinations::{Destinations, Passage},
+    destinations::Passage,
     watch::Flight,
 };
 use super::{
@@ -354,6 +354,20 @@ impl Window {
 
     pub fn shut(&self) -> Vec<&Shut> {
         self.destinations.shut_ones()
+    }
+
+    /// `None` if all are open.
+    pub fn into_destinations(self) -> Option<Box<Destinations>> {
+        (!self.destinations.are_all_open()).then(|| self.destinations.into())
+    }
+
+    pub fn take_destinations(&mut self, destinations: Destinations) {
+        self.destinations = destinations;
+    }
+
+    /// Whether rows wait for a destination or a broker.
+    pub fn is_held_up(&self) -> bool {
+        self.destinations.any_is_shut() || self.brokers.lagging() != 0
     }
 
     pub fn flights(&self) -> &Flights {

@@ -6,9 +6,10 @@ use crate::{config::Settings, postgres::Shape};
 
 type Privileges = (&'static str, &'static [&'static str]);
 
-const OF_A_RELAY: [Privileges; 14] = [
+const OF_A_RELAY: [Privileges; 15] = [
     ("failures", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
     ("replicas", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
+    ("members", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
     ("stream_writers", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
     ("stream_batches", &["SELECT", "INSERT", "UPDATE", "DELETE"]),
     ("inbox", &["SELECT", "INSERT", "UPDATE", "DELETE"]),

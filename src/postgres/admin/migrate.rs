@@ -5,7 +5,7 @@ use std::fmt;
 use anyhow::{Result, ensure};
 
 use crate::{
-    config::Settings,
+    config::{Settings, is_plain_name},
     postgres::{
         connection::{Fields, Literal, Session, Statement, fill, quoted},
         mapping::until_locks_are_free,
@@ -13,12 +13,13 @@ use crate::{
 };
 
 /// Migration number n is at index n - 1. A released one is never edited.
-const MIGRATIONS: [&str; 5] = [
+const MIGRATIONS: [&str; 6] = [
     include_str!("../../../migrations/0001_outbox.sql"),
     include_str!("../../../migrations/0002_tickets.sql"),
     include_str!("../../../migrations/0003_day_two.sql"),
     include_str!("../../../migrations/0004_streams.sql"),
     include_str!("../../../migrations/0005_inbox.sql"),
+    include_str!("../../../migrations/0006_many.sql"),
 ];
 
 /// The schema is missing, old, or set up for another table.
@@ -170,6 +171,8 @@ async fn adopted(session: &mut Session, settings: &Settings) -> Result<Option<St
 
 async fn installed(session: &mut Session, settings: &Settings) -> Result<Installed> {
     let schema = &settings.database.schema;
+    let problem = format!("the schema {schema:?} cannot be served; rename it to have only letters, digits, _ and -");
+    ensure!(is_plain_name(schema), SchemaError(problem));
     // The catalogs are read directly, since a name looked up earlier in a transaction stays cached.
     let look = Statement::plain(
         "SELECT count(*) > 0, bool_or(c.relname = 'schema_migrations') IS TRUE, count(c.oid) = 3 FROM pg_namespace n

@@ -1,8 +1,11 @@
 //! Finds the writable server among the hosts, and keeps the sessions of one relay on it.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 use anyhow::{Result, anyhow, ensure};
@@ -27,7 +30,9 @@ const NO_ENTRY_IN_PG_HBA: &str = "28000";
 /// Sessions that share an address stay on the same server: the one that the newest connection reached.
 #[derive(Clone)]
 pub struct Address {
-    pub database: config::Database,
+    pub database: Arc<config::Database>,
+    /// How long a statement waits for a lock, if not for as long as its deadline allows.
+    pub lock_patience: Option<Duration>,
     server: watch::Sender<Server>,
     /// The host that worked last is tried first.
     host: Arc<AtomicUsize>,
@@ -42,7 +47,16 @@ pub struct Reached {
 
 impl Address {
     pub fn new(database: &config::Database) -> Self {
-        Self { database: database.clone(), server: watch::Sender::new(0), host: Arc::default() }
+        Self {
+            database: database.clone().into(),
+            lock_patience: None,
+            server: watch::Sender::new(0),
+            host: Arc::default(),
+        }
+    }
+
+    pub fn with_lock_patience(self, lock_patience: Option<Duration>) -> Self {
+        Self { lock_patience, ..self }
     }
 
     pub fn server(&self) -> Server {

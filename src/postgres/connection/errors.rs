@@ -42,6 +42,11 @@ pub fn is_data_error(error: &anyhow::Error) -> bool {
     !(code_of(error).is_empty() || OTHERS.iter().any(|class| code_of(error).starts_with(class)))
 }
 
+/// After any other error the address may lead somewhere better: a new primary, say.
+pub fn is_about_the_statement(error: &anyhow::Error) -> bool {
+    is_data_error(error) || ["26", "42", "55"].iter().any(|class| code_of(error).starts_with(class))
+}
+
 pub fn describe(error: sqlx::Error) -> anyhow::Error {
     let sqlx::Error::Database(error) = error else {
         return match error {

@@ -1,6 +1,6 @@
 //! Wake-ups by LISTEN. They are hints: polling alone is always correct.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use sqlx::{
@@ -8,7 +8,7 @@ use sqlx::{
     postgres::{PgListener, PgPoolOptions},
 };
 use tokio::{
-    sync::Notify,
+    sync::{mpsc, watch},
     time::{Instant, sleep_until, timeout},
 };
 
@@ -16,9 +16,9 @@ use super::{
     address::{Address, SERVER},
     errors::describe,
     session::Session,
-    statement::quoted,
+    statement::Literal,
 };
-use crate::{config::Settings, message::Server};
+use crate::{config, message::Server};
 
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -46,8 +46,8 @@ impl Wakeups {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Notice {
-    State(Wakeups),
     Inserted,
     /// A producer has cancelled or rescheduled a row.
     Noted,
@@ -55,40 +55,48 @@ pub enum Notice {
     Changed,
 }
 
-/// Reports notices until the connection fails, or it turns out that none can come. Each signal on
-/// `hush` silences the trigger for a moment.
+pub struct Wanted {
+    /// A schema's channel has its name.
+    pub channels: watch::Receiver<BTreeSet<String>>,
+    /// Schemas whose triggers are to be silenced for a moment.
+    pub hushes: mpsc::Receiver<String>,
+    /// The one whose trigger decides whether wake-ups work.
+    pub table: Option<String>,
+}
+
+/// Reports notices until the connection fails, or it turns out that none can come.
 pub async fn listen(
-    settings: &Settings,
     address: &Address,
-    hush: &Notify,
-    mut report: impl FnMut(Notice),
+    wanted: &mut Wanted,
+    mut on_state: impl FnMut(Wakeups),
+    on_notice: impl Fn(&str, Notice),
 ) -> Result<()> {
-    let limit = settings.database.timeout;
-    let Some(mut listener) = timeout(limit, open(settings, address)).await.context("the database did not answer")??
-    else {
-        report(Notice::State(Wakeups::Pooled));
+    let limit = address.database.timeout;
+    let Some(mut listener) = in_time(limit, open(address)).await? else {
+        on_state(Wakeups::Pooled);
         return Ok(());
     };
+    let mut channels = BTreeSet::new();
+    in_time(limit, follow(&mut listener, &mut channels, &mut wanted.channels)).await?;
     loop {
-        let (state, server) =
-            timeout(limit, trigger_state(&mut listener, settings)).await.context("the database did not answer")??;
-        report(Notice::State(state));
+        let (state, server) = in_time(limit, trigger_state(&mut listener, wanted.table.as_deref())).await?;
+        on_state(state);
         let ping_at = Instant::now() + PING_INTERVAL;
         loop {
             tokio::select! {
                 received = listener.try_recv() => {
                     let notification = received.map_err(describe)?.context("the connection was closed")?;
-                    report(match notification.payload() {
+                    on_notice(notification.channel(), match notification.payload() {
                         "" => Notice::Inserted,
                         "noted" => Notice::Noted,
                         _ => Notice::Changed,
                     });
                 }
-                () = hush.notified() => {
-                    let sql = AssertSqlSafe(format!("SELECT \"{}\".hush()", settings.database.schema));
-                    let hushed = timeout(limit, sqlx::raw_sql(sql).execute(&mut listener)).await;
-                    hushed.context("the database did not answer")?.map_err(describe)?;
-                    report(Notice::Inserted);
+                Ok(()) = wanted.channels.changed() => in_time(limit, follow(&mut listener, &mut channels, &mut wanted.channels)).await?,
+                Some(schema) = wanted.hushes.recv() => {
+                    let hushing = sqlx::raw_sql(AssertSqlSafe(format!("SELECT \"{schema}\".hush()"))).execute(&mut listener);
+                    in_time(limit, async { hushing.await.map_err(describe) }).await?;
+                    on_notice(&schema, Notice::Inserted);
                 }
                 () = address.moves_from(server) => bail!("the address leads to another server now"),
                 () = sleep_until(ping_at) => break,
@@ -97,18 +105,36 @@ pub async fn listen(
     }
 }
 
-pub async fn probe_wakeups(settings: &Settings) -> Result<Wakeups> {
+/// Without a table, it leaves the trigger out of account.
+pub async fn probe_wakeups(database: &config::Database, table: Option<&str>) -> Result<Wakeups> {
     let probe = async {
-        let Some(mut listener) = open(settings, &Address::new(&settings.database)).await? else {
-            return Ok(Wakeups::Pooled);
-        };
-        Ok(trigger_state(&mut listener, settings).await?.0)
+        let Some(mut listener) = open(&Address::new(database)).await? else { return Ok(Wakeups::Pooled) };
+        Ok(trigger_state(&mut listener, table).await?.0)
     };
-    timeout(settings.database.timeout, probe).await.context("the database did not answer")?
+    in_time(database.timeout, probe).await
+}
+
+async fn in_time<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(limit, work).await.context("the database did not answer")?
+}
+
+async fn follow(
+    listener: &mut PgListener,
+    channels: &mut BTreeSet<String>,
+    wanted: &mut watch::Receiver<BTreeSet<String>>,
+) -> Result<()> {
+    let before = std::mem::replace(channels, wanted.borrow_and_update().clone());
+    for channel in before.difference(channels) {
+        listener.unlisten(channel).await.map_err(describe)?;
+    }
+    if !channels.is_subset(&before) {
+        listener.listen_all(channels.difference(&before).map(String::as_str)).await.map_err(describe)?;
+    }
+    Ok(())
 }
 
 /// `None` if notifications cannot reach this connection.
-async fn open(settings: &Settings, address: &Address) -> Result<Option<PgListener>> {
+async fn open(address: &Address) -> Result<Option<PgListener>> {
     let pool = PgPoolOptions::new().max_connections(1).max_lifetime(None).idle_timeout(None);
     let mut other = Session::at(address.clone());
     let pool = pool.connect_lazy_with(other.options().await?);
@@ -132,19 +158,16 @@ async fn open(settings: &Settings, address: &Address) -> Result<Option<PgListene
     other.script(&format!("NOTIFY {probe}")).await?;
     let arrived = matches!(timeout(PROBE_TIMEOUT, listener.try_recv()).await, Ok(Ok(Some(_))));
     listener.unlisten(&probe).await.map_err(describe)?;
-    if arrived {
-        listener.listen(&settings.database.schema).await.map_err(describe)?;
-    }
     Ok(arrived.then_some(listener))
 }
 
-async fn trigger_state(listener: &mut PgListener, settings: &Settings) -> Result<(Wakeups, Server)> {
+async fn trigger_state(listener: &mut PgListener, table: Option<&str>) -> Result<(Wakeups, Server)> {
     let sql = format!(
-        "SELECT current_setting('max_prepared_transactions') = '0', EXISTS (
-             SELECT FROM pg_trigger WHERE tgrelid = to_regclass({}) AND tgname = 'outbox_wake_relay' AND tgenabled <> 'D'
+        "SELECT current_setting('max_prepared_transactions') = '0', {0} IS NULL OR EXISTS (
+             SELECT FROM pg_trigger WHERE tgrelid = to_regclass({0}) AND tgname = 'outbox_wake_relay' AND tgenabled <> 'D'
                  AND (tgtype & 1 = 1 OR (SELECT relkind FROM pg_class WHERE oid = tgrelid) <> 'p')),
              {SERVER}",
-        quoted(&settings.table.name)
+        Literal::from(table).0
     );
     let row = sqlx::raw_sql(AssertSqlSafe(sql)).fetch_one(listener).await.map_err(describe)?;
     let state = match (row.try_get(0)?, row.try_get(1)?) {

@@ -9,7 +9,7 @@ use sqlx::{
 };
 use url::Url;
 
-use crate::config::{self, DatabaseHost, DatabaseTarget, TlsMode, system_roots_are_hidden};
+use crate::config::{self, DatabaseHost, DatabaseTarget, TlsMode, hidden_system_roots_as_pem, system_roots_are_hidden};
 
 /// The cure for each way in which rustls is stricter than OpenSSL, or a certificate is wrong.
 const CERTIFICATE_CURES: [(&str, &str); 5] = [
@@ -84,9 +84,16 @@ pub fn attempts(target: &DatabaseTarget, host: &DatabaseHost) -> Result<(PgConne
     };
     let read = |path: &std::path::Path| std::fs::read(path).with_context(|| format!("cannot read {}", path.display()));
     // An empty one stands in for PGSSLROOTCERT, which the driver would read again.
+    let of_system = || {
+        if matches!(mode, PgSslMode::VerifyCa | PgSslMode::VerifyFull) {
+            hidden_system_roots_as_pem()
+        } else {
+            Vec::new()
+        }
+    };
     options = options
         .ssl_mode(mode)
-        .ssl_root_cert_from_pem(target.tls.ca.as_deref().map(read).transpose()?.unwrap_or_default());
+        .ssl_root_cert_from_pem(target.tls.ca.as_deref().map(read).transpose()?.unwrap_or_else(of_system));
     if let Some((certificate, key)) = &target.tls.identity {
         options = options.ssl_client_cert_from_pem(read(certificate)?).ssl_client_key_from_pem(read(key)?);
     }

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::{
     address::{Address, Reached},
-    errors::{code_of, describe, is_data_error},
+    errors::{code_of, describe, is_about_the_statement},
     statement::{Literal, Statement},
 };
 use crate::config;
@@ -41,6 +41,8 @@ pub struct Session {
     /// A prepared statement went missing or was already there, so a pooler is in between.
     is_pooled: bool,
     takes_standby: bool,
+    /// The last statement got no answer, or the server is going down.
+    has_lost: bool,
 }
 
 impl Session {
@@ -49,7 +51,14 @@ impl Session {
     }
 
     pub fn at(address: Address) -> Self {
-        Self { deadline: address.database.timeout, address, open: None, is_pooled: false, takes_standby: false }
+        Self {
+            deadline: address.database.timeout,
+            address,
+            open: None,
+            is_pooled: false,
+            takes_standby: false,
+            has_lost: false,
+        }
     }
 
     /// For looking at a server, whatever it is.
@@ -68,6 +77,14 @@ impl Session {
 
     pub fn set_deadline(&mut self, deadline: Duration) {
         self.deadline = deadline;
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.open.is_some()
+    }
+
+    pub fn take_loss(&mut self) -> bool {
+        std::mem::take(&mut self.has_lost)
     }
 
     pub fn disconnect(&mut self) {
@@ -167,7 +184,12 @@ impl Session {
 
     fn settings(&self) -> String {
         // The server gives up a little before we do, so that its reason reaches us.
-        format!("{SAFE_SETTINGS} SET LOCAL statement_timeout = {};", (self.deadline.as_millis() * 9 / 10).max(1))
+        let settings =
+            format!("{SAFE_SETTINGS} SET LOCAL statement_timeout = {};", (self.deadline.as_millis() * 9 / 10).max(1));
+        match self.address.lock_patience {
+            Some(patience) => format!("{settings} SET LOCAL lock_timeout = {};", patience.as_millis()),
+            None => settings,
+        }
     }
 
     /// A client that stops taking rows must not keep the table locked, and no statement or transaction
@@ -188,13 +210,12 @@ impl Session {
             }
             Ok(())
         };
+        self.has_lost = true;
         let result = timeout(self.deadline, fetching).await;
         let result = result.map_err(|_| anyhow!("the database did not answer within {:?}", self.deadline))?;
-        // After any other error the address may lead somewhere better: a new primary, say.
-        let is_harmless = |error: &anyhow::Error| {
-            is_data_error(error) || ["26", "42", "55"].iter().any(|class| code_of(error).starts_with(class))
-        };
-        if result.as_ref().err().is_none_or(is_harmless) {
+        self.has_lost =
+            result.as_ref().is_err_and(|error| code_of(error).is_empty() || code_of(error).starts_with("57P"));
+        if result.as_ref().err().is_none_or(is_about_the_statement) {
             self.open = Some(open);
         }
         result

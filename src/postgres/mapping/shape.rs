@@ -165,6 +165,10 @@ impl Shape {
         if self.table.is_adopted { format!("outbox_{purpose}_{}", self.tag) } else { format!("{ours}_{purpose}") }
     }
 
+    pub fn has_wakeup_trigger(&self) -> bool {
+        self.triggers.iter().any(|name| name == "outbox_wake_relay")
+    }
+
     pub fn has_index(&self, purpose: &str) -> bool {
         self.valid_indexes.contains(&self.index_name(purpose))
     }

@@ -1,7 +1,10 @@
 //! Reads rows with their messages.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, bail, ensure};
 use sqlx::postgres::PgRow;
+use tokio::sync::Semaphore;
 
 use crate::{
     message::{MILLISECOND, Message, Micros, Row, RowId, Ticket},
@@ -14,8 +17,8 @@ use crate::{
     },
 };
 
-/// Nothing tells of a transaction that has cancelled a row and then rolls back.
-const WITHDRAWAL_RECHECK: Micros = 200 * MILLISECOND;
+/// Nothing tells of a transaction that has cancelled a row and then rolls back, nor of room for a large body.
+const RECHECK: Micros = 200 * MILLISECOND;
 /// EXECUTE gathers its whole result first, on disk once that is above this.
 const WORK_MEMORY: &str = "SET LOCAL work_mem = '32MB';";
 /// A page of such rows needs no count of its bytes.
@@ -23,6 +26,10 @@ const SMALL_BYTES: usize = 4096;
 /// The column, counted from 0.
 const STANDING: usize = 3;
 const LARGE_PAGE_BYTES: usize = 1 << 20;
+
+/// What many outboxes together may hold of bodies that are read in pieces. A larger one takes all of it.
+const LARGE_BODIES_BYTES: usize = 64 << 20;
+static LARGE_BODIES: Semaphore = Semaphore::const_new(LARGE_BODIES_BYTES);
 
 /// How many plain pages in a row were void, and how many scans are to pass before the next.
 #[derive(Clone, Copy, Default)]
@@ -97,10 +104,17 @@ impl Store {
         for row in rows {
             let (mut found, missing_bytes) = self.found(&row, &page)?;
             if let (Standing::Due(due), Some(bytes)) = (&mut found.standing, missing_bytes) {
-                due.message.body = self.large_body(due.ticket, bytes).await?;
-                // It was changed meanwhile, and is to be read again.
+                // A replay reads one round at a time, and would take a row that is put off for gone.
+                let needs_room = self.settings.is_one_of_many && !self.shape.is_of_published;
+                let wanted = if needs_room { bytes.min(LARGE_BODIES_BYTES) as u32 } else { 0 };
+                if let Ok(room) = LARGE_BODIES.try_acquire_many(wanted) {
+                    due.room = Some(Arc::new(room));
+                    due.message.body = self.large_body(due.ticket, bytes).await?;
+                }
+                // There is no room yet, or it was changed meanwhile. It is to be read again.
                 if due.message.body.is_empty() {
-                    found.standing = Standing::Scheduled(0);
+                    found.standing =
+                        Standing::Scheduled(if due.room.is_some() { 0 } else { page.database_time + RECHECK });
                 }
             }
             page.bytes += found.bytes();
@@ -148,7 +162,7 @@ impl Store {
             "dead" => Standing::Dead,
             "retrying" => Standing::Retrying(until),
             "passed" => Standing::DueWithoutBody,
-            "withdrawn" => Standing::Scheduled(page.database_time + WITHDRAWAL_RECHECK),
+            "withdrawn" => Standing::Scheduled(page.database_time + RECHECK),
             "due" => {
                 let mut row = Box::new(Row { ticket, key, attempts, has_failed, ..Row::default() });
                 missing_bytes = self.fill(&mut row, &mut fields)?;

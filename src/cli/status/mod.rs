@@ -1,63 +1,81 @@
-use std::sync::Arc;
+mod overview;
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::{
     inbox,
+    outboxes::Outboxes,
     output::{self, Format, print, printable, shortened, table},
 };
 use crate::{
-    config::Settings,
-    postgres::{RowReport, ShutReport, Store, Survey},
+    postgres::{QueueReport, RowReport, ShutReport, Store, Survey},
     telemetry::ReplicaReport,
 };
 
 pub const EXACTLY_COUNTED_ROWS: usize = 100_000;
 
-pub async fn execute(settings: Arc<Settings>, format: Format) -> Result<()> {
-    let mut store = Store::open(settings).await?;
-    if store.settings.acts_on_inbox {
-        return inbox::status(&mut store, format).await;
-    }
-    let queues = inbox::queues(&mut store).await?;
-    let survey = store.survey(EXACTLY_COUNTED_ROWS).await?;
-    let replicas = ReplicaReport::of_all(&survey.replicas);
-    let ids: Vec<_> = survey.holders.iter().map(|&(id, _)| id).collect();
-    let reports = store.describe_rows(&ids).await?;
-    let holders: Vec<(&RowReport, u64)> = survey
-        .holders
-        .iter()
-        .filter_map(|&(id, held)| Some((reports.iter().find(|row| row.id == id)?, held)))
-        .collect();
-
-    if !format.json {
-        print_text(&survey, &replicas, &holders, queues.iter().any(|queue| queue.taken_by.is_some()))?;
-        return if queues.is_empty() { Ok(()) } else { print(format!("\n{}", inbox::listing(&queues))) };
-    }
-    let mut report = json!(survey.counts);
-    report["estimated"] = json!(survey.estimated);
-    report["oldest_pending_age_seconds"] = json!(survey.oldest_age_seconds);
-    report["replicas"] = json!(replicas);
-    report["inbox"] = json!(queues);
-    report["pauses"] = json!(survey.orders.pauses);
-    report["paused_rows"] = json!(survey.paused_rows);
-    report["replays"] = json!(survey.replays);
-    report["shut"] = json!(survey.shut);
-    report["unlisted_shut"] = json!(survey.unlisted_shut());
-    report["failures"] = json!(survey.failures);
-    let held_key =
-        |&(row, held): &(&RowReport, u64)| json!({ "ordering_key": row.ordering_key, "held": held, "held_by": row });
-    report["held_keys"] = holders.iter().map(held_key).collect::<Value>();
-    output::print_json(&report)
+struct Status {
+    survey: Survey,
+    replicas: Vec<ReplicaReport>,
+    /// The rows that hold the most others, each with how many.
+    holders: Vec<(RowReport, u64)>,
+    queues: Vec<QueueReport>,
 }
 
-fn print_text(
-    survey: &Survey,
-    replicas: &[ReplicaReport],
-    holders: &[(&RowReport, u64)],
-    has_intake: bool,
-) -> Result<()> {
+pub async fn execute(outboxes: &Outboxes, format: Format) -> Result<()> {
+    if outboxes.0[0].acts_on_inbox {
+        return outboxes.visit(format, async |store| inbox::status(store, format).await).await;
+    }
+    if outboxes.only().is_none() {
+        return overview::execute(outboxes, format).await;
+    }
+    let show = async |store: &mut Store| {
+        let status = Status::of(store, EXACTLY_COUNTED_ROWS).await?;
+        if format.json {
+            return output::print_json(&status.to_json());
+        }
+        print_text(&status)?;
+        if status.queues.is_empty() { Ok(()) } else { print(format!("\n{}", inbox::listing(&status.queues))) }
+    };
+    outboxes.visit(format, show).await
+}
+
+impl Status {
+    async fn of(store: &mut Store, exact_rows: usize) -> Result<Self> {
+        // Among many, few have an inbox, and to ask costs more than all the rest.
+        let may_have_inbox = !store.settings.is_one_of_many || !store.settings.inbox.queues.is_empty();
+        let queues = if may_have_inbox { inbox::queues(store).await? } else { Vec::new() };
+        let survey = store.survey(exact_rows).await?;
+        let replicas = ReplicaReport::of_all(&store.replicas().await?);
+        let ids: Vec<_> = survey.holders.iter().map(|&(id, _)| id).collect();
+        let mut reports = if ids.is_empty() { Vec::new() } else { store.describe_rows(&ids).await? };
+        let holder = |&(id, held)| Some((reports.swap_remove(reports.iter().position(|row| row.id == id)?), held));
+        Ok(Self { holders: survey.holders.iter().filter_map(holder).collect(), survey, replicas, queues })
+    }
+
+    fn to_json(&self) -> Value {
+        let Self { survey, replicas, holders, queues } = self;
+        let mut report = json!(survey.counts);
+        report["estimated"] = json!(survey.estimated);
+        report["oldest_pending_age_seconds"] = json!(survey.oldest_age_seconds);
+        report["replicas"] = json!(replicas);
+        report["inbox"] = json!(queues);
+        report["pauses"] = json!(survey.orders.pauses);
+        report["paused_rows"] = json!(survey.paused_rows);
+        report["replays"] = json!(survey.replays);
+        report["shut"] = json!(survey.shut);
+        report["unlisted_shut"] = json!(survey.unlisted_shut());
+        report["failures"] = json!(survey.failures);
+        let held_key =
+            |(row, held): &(RowReport, u64)| json!({ "ordering_key": row.ordering_key, "held": held, "held_by": row });
+        report["held_keys"] = holders.iter().map(held_key).collect::<Value>();
+        report
+    }
+}
+
+fn print_text(Status { survey, replicas, holders, queues }: &Status) -> Result<()> {
+    let has_intake = queues.iter().any(|queue| queue.taken_by.is_some());
     let figure =
         |state, count: u64| if survey.estimated.contains(&state) { format!("~{count}") } else { count.to_string() };
     for pause in &survey.orders.pauses {
@@ -77,7 +95,9 @@ fn print_text(
 
     let replica = |replica: &ReplicaReport| {
         let partitions: Vec<_> = replica.partitions.iter().map(u32::to_string).collect();
-        let partitions = if partitions.is_empty() {
+        let partitions = if replica.is_watching {
+            "watching while the outbox rests".into()
+        } else if partitions.is_empty() {
             "standing by".into()
         } else {
             format!("publishing partition {}", partitions.join(", "))
@@ -95,7 +115,7 @@ fn print_text(
         let problem = replica.problem.clone().or_else(|| of_brokers.reduce(|all, next| format!("{all}; {next}")));
         [replica.name.clone(), partitions, broker.into(), shortened(problem.as_deref(), 160)]
     };
-    match replicas {
+    match replicas.as_slice() {
         [] if has_intake => print("No relay runs the outbox.")?,
         [] => print("No relay is running.")?,
         replicas => print(table(["REPLICA", "ROLE", "BROKER", "PROBLEM"], replicas.iter().map(replica)))?,
@@ -123,11 +143,11 @@ fn print_text(
         }
     }
     if !holders.is_empty() {
-        let holder = |&(row, held): &(&RowReport, u64)| {
+        let holder = |(row, held): &(RowReport, u64)| {
             let why =
                 row.last_error.clone().or_else(|| row.next_attempt_at.as_ref().map(|time| format!("until {time}")));
             let key = shortened(row.ordering_key.as_deref(), 40);
-            [key, figure("held", held), row.id.to_string(), row.state.clone(), shortened(why.as_deref(), 80)]
+            [key, figure("held", *held), row.id.to_string(), row.state.clone(), shortened(why.as_deref(), 80)]
         };
         print(format!("\n{}", table(["KEY", "HELD", "BY ROW", "STATE", "WHY"], holders.iter().map(holder))))?;
     }
