@@ -79,20 +79,27 @@ need_servers() {
   export PG_BIN RABBITMQ_BIN PATH
 }
 
-# need PROGRAM: the package has the program's name, in Debian and on conda-forge.
+# need PROGRAM [PACKAGE]: the package has the program's name, in Debian and on conda-forge, or else is on conda-forge only.
 need() {
   PATH=$PATH:/usr/sbin:$tools/$1/bin
-  command -v "$1" >/dev/null || apt_install "$1" || conda_install "$1" "$1" || true
-  command -v "$1" >/dev/null || die "install $1 (apt install $1) and run this again"
+  command -v "$1" >/dev/null || { [ $# = 1 ] && apt_install "$1"; } || conda_install "$1" "${2:-$1}" || true
+  command -v "$1" >/dev/null || die "install $1 and run this again"
+}
+
+# need_python FOLDER MODULE PACKAGE...: a virtual environment in which that module can be imported.
+need_python() {
+  local folder=$1 module=$2
+  shift 2
+  ! "$folder/bin/python" -c "import $module" 2>/dev/null || return 0
+  python3 -m venv --clear "$folder" >/dev/null 2>&1 || { apt_install python3-venv && python3 -m venv --clear "$folder"; } ||
+    die "install Python 3 with its venv module"
+  "$folder/bin/pip" install -q "$@"
 }
 
 # The tests check streams with clients that we did not write, and run the manual's worker.
 need_stream_clients() {
   export STREAM_CLIENTS=$PWD/target/stream-clients
   need npm
-  [ ! -e "$STREAM_CLIENTS/node_modules" ] || ! "$STREAM_CLIENTS/bin/python" -c 'import psycopg' 2>/dev/null || return 0
-  python3 -m venv --clear "$STREAM_CLIENTS" >/dev/null 2>&1 || { apt_install python3-venv && python3 -m venv --clear "$STREAM_CLIENTS"; } ||
-    die "install Python 3 with its venv module"
-  "$STREAM_CLIENTS/bin/pip" install -q rstream==1.1.1 'psycopg[binary]>=3.2,<4'
-  npm install --silent --prefix "$STREAM_CLIENTS" rabbitmq-stream-js-client@1.0.0
+  need_python "$STREAM_CLIENTS" psycopg rstream==1.1.1 'psycopg[binary]>=3.2,<4'
+  [ -e "$STREAM_CLIENTS/node_modules" ] || npm install --silent --prefix "$STREAM_CLIENTS" rabbitmq-stream-js-client@1.0.0
 }

@@ -1,3 +1,4 @@
+# Made from deploy/helm by scripts/manifests.
 # Run this with each new version, as a role that may create the schema.
 apiVersion: batch/v1
 kind: Job
@@ -11,13 +12,13 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: migrate
-          image: outbox-relay:0.1.0
-          args: [migrate]
+          args: ["migrate"]
           envFrom:
-            - secretRef: { name: outbox-migrate } # DATABASE_URL
+            - secretRef: { name: "outbox-migrate" } # DATABASE_URL
           resources:
             requests: { cpu: 20m, memory: 16Mi }
-            limits: { memory: 64Mi }
+            limits: { memory: 128Mi }
+          image: outbox-relay:0.1.0
           securityContext:
             runAsNonRoot: true
             runAsUser: 65532

@@ -1,4 +1,5 @@
-# For the Prometheus Operator. A pod's `outbox-relay` label names its table, and becomes `job`.
+# Made from deploy/helm by scripts/manifests.
+# For the Prometheus Operator. A pod's `outbox-relay` label names its outboxes, and becomes `job`.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:

@@ -1,4 +1,5 @@
-# The relay on its own: one replica publishes and the other stands by.
+# Made from deploy/helm by scripts/manifests.
+# The relay on its own. With one outbox, one replica publishes and the others stand by.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -6,18 +7,17 @@ metadata:
 spec:
   replicas: 2
   selector:
-    matchLabels: { app: outbox-relay }
+    matchLabels: { app: "outbox-relay" }
   template:
     metadata:
-      labels: { app: outbox-relay, outbox-relay: shop }
+      labels: { app: "outbox-relay", outbox-relay: "shop" }
     spec:
       automountServiceAccountToken: false
       containers:
         - name: outbox-relay
-          image: outbox-relay:0.1.0
           args: [run, --wait-for-schema]
           envFrom:
-            - secretRef: { name: outbox-relay } # DATABASE_URL and AMQP_URL
+            - secretRef: { name: "outbox-relay" } # DATABASE_URL and AMQP_URL
           ports:
             - { name: outbox-http, containerPort: 9464 }
           livenessProbe:
@@ -26,8 +26,12 @@ spec:
           readinessProbe:
             httpGet: { path: /readyz, port: 9464 }
           resources: # see docs/performance.md
-            requests: { cpu: 20m, memory: 32Mi }
-            limits: { memory: 384Mi }
+            limits:
+              memory: 384Mi
+            requests:
+              cpu: 20m
+              memory: 32Mi
+          image: outbox-relay:0.1.0
           securityContext:
             runAsNonRoot: true
             runAsUser: 65532
