@@ -24,7 +24,8 @@ async fn the_alerts_pass_their_unit_tests_and_each_has_a_runbook_entry() {
 
 /// The words that look like metrics, in the rules, the dashboard and the docs.
 fn named_metrics() -> BTreeSet<String> {
-    const NOT_METRICS: [&str; 10] = [
+    const NOT_METRICS: [&str; 11] = [
+        "outbox_acme",
         "outbox_",
         "outbox_relay",
         "outbox_inbox",
@@ -58,8 +59,12 @@ async fn prometheus_scrapes_every_metric_that_is_named_and_each_panel_has_data()
     world.command(&["pause", "--exchange", "idle"]).await.succeeded();
     world.queue("taken", "quorum", &[]).await;
     let relay = world.set("inbox.queues", "taken").relay();
+    world.add_tenants(0..1).await;
+    world.set("inbox.queues", "").set("database.schema", "outbox_*");
+    let of_many = world.set("brokers.other.url", broker.url()).set("brokers.other.exchanges", "other").relay();
+    let [lone, many] = [relay.http_url().await, of_many.http_url().await].map(|url| port_of(&url));
     let scraping = include_str!("../../deploy/prometheus/prometheus.yml")
-        .replace("relay:9464", &format!("127.0.0.1:{}", port_of(&relay.http_url().await)))
+        .replace("relay:9464", &format!("127.0.0.1:{lone}\", \"127.0.0.1:{many}"))
         .replace("rabbitmq:15692", &format!("127.0.0.1:{broker_port}"))
         .replace("15s", "1s");
     world.file("alerts.yml", ALERTS);

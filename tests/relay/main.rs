@@ -37,6 +37,8 @@ mod status_page;
 mod streams;
 mod support;
 mod switchover;
+mod tenant_commands;
+mod tenants;
 mod tls;
 mod traces;
 mod truth;

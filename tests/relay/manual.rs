@@ -25,6 +25,7 @@ fn no_snippet_lacks_a_test() {
         "consuming.md toml python sql",
         "deploying.md sh sh",
         "existing-tables.md sh toml",
+        "many-outboxes.md toml toml toml",
         "producing.md sql sql python python python python js java",
         "runbook.md sh sh sh sh sh sh sh",
         "streams.md toml sql",

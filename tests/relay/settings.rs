@@ -203,3 +203,12 @@ fn outboxes_that_would_share_a_schema_a_table_or_a_queue_are_refused() {
         load("[outboxes.a]\ndatabase.schema = 'o_*'\n[outboxes.big]\ndatabase.schema = 'o_big'", &[]).unwrap();
     assert_eq!(["o_big", "o_x"].map(|schema| Some(settings.of_schema(schema)?.name)), [None, Some("a/o_x".into())]);
 }
+
+#[test]
+fn the_manuals_settings_for_several_brokers_and_outboxes_mean_what_it_says() {
+    let [brokers, named, pattern] = crate::support::snippets("many-outboxes", "toml").try_into().unwrap();
+    assert_eq!(load(brokers, &[]).unwrap().broker_of("partner.orders"), 1);
+    let eu = load(named, &[]).unwrap();
+    assert_eq!((eu.label(), &*eu.database.target().unwrap().hosts[0].name), ("eu", "eu"));
+    assert_eq!(load(pattern, &[]).unwrap().of_schema("outbox_acme").unwrap().label(), "outbox_acme");
+}

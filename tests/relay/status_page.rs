@@ -2,30 +2,7 @@
 
 use std::{io::Write, net::TcpStream};
 
-use crate::support::{Process, World, port_of};
-
-/// The page's markup after its script has run.
-async fn rendered(world: &World, relay: &Process) -> String {
-    let profile = tempfile::TempDir::new_in(&world.directory).unwrap();
-    let mut chromium = std::process::Command::new("chromium");
-    chromium.args([
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-background-networking",
-    ]);
-    chromium.args([
-        "--disable-component-update",
-        "--disable-sync",
-        "--no-proxy-server",
-        "--virtual-time-budget=1500",
-        "--dump-dom",
-    ]);
-    chromium.args(nix::unistd::geteuid().is_root().then_some("--no-sandbox"));
-    chromium.arg(format!("--user-data-dir={}", profile.path().display())).arg(relay.http_url().await);
-    Process::spawn(&mut chromium).finish().await.succeeded().stdout
-}
+use crate::support::{World, port_of};
 
 #[tokio::test]
 async fn the_page_shows_health_then_a_failure_with_its_command_and_markup_stays_text() {
@@ -33,13 +10,13 @@ async fn the_page_shows_health_then_a_failure_with_its_command_and_markup_stays_
     world.insert_many(1, 10, 2).await;
     let relay = world.set("relay.name", "pod-1").relay();
     relay.metric_becomes("outbox_messages{state=\"published\"}", 10.0).await;
-    let page = rendered(&world, &relay).await;
+    let page = world.page(&relay.http_url().await).await;
     assert!(page.contains(">All is well<") && page.contains("pod-1 (this one)"), "{page}");
     assert_eq!(page.matches("<polyline").count(), 4);
 
     world.insert("<img src=x onerror=alert(1)>", "private-key", 987_654_321).await;
     relay.metric_becomes("outbox_messages{state=\"retrying\"}", 1.0).await;
-    let page = rendered(&world, &relay).await;
+    let page = world.page(&relay.http_url().await).await;
     assert!(
         page.contains(">1 row is retrying<") && page.contains("outbox-relay failed retry --reason=returned"),
         "{page}"

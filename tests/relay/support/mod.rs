@@ -5,6 +5,7 @@ mod process;
 mod proxy;
 mod scripted;
 mod servers;
+mod tenants;
 pub mod wire;
 mod world;
 

@@ -147,6 +147,29 @@ impl World {
         self.command(&line.split(' ').collect::<Vec<_>>()).await
     }
 
+    /// The page's markup after its script has run.
+    pub async fn page(&self, url: &str) -> String {
+        let profile = tempfile::TempDir::new_in(&self.directory).unwrap();
+        let mut chromium = std::process::Command::new("chromium");
+        chromium.args([
+            "--headless",
+            "--disable-gpu",
+            "--disable-quic",
+            "--no-first-run",
+            "--disable-background-networking",
+        ]);
+        chromium.args([
+            "--disable-component-update",
+            "--disable-sync",
+            "--no-proxy-server",
+            "--virtual-time-budget=1500",
+            "--dump-dom",
+        ]);
+        chromium.args(nix::unistd::geteuid().is_root().then_some("--no-sandbox"));
+        chromium.arg(format!("--user-data-dir={}", profile.path().display())).arg(url);
+        Process::spawn(&mut chromium).finish().await.succeeded().stdout
+    }
+
     /// Whether each gets in with the same string and variables.
     pub async fn connects(&self) -> Connects {
         let arguments = ["-Xwc", "SELECT FROM outbox.messages", &self.environment["DATABASE_URL"]];
