@@ -9,12 +9,13 @@ mod producers;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../../tests/relay/support/mod.rs"]
 mod support;
+mod tenants;
 mod yardsticks;
 
 use drain::{Hindrance, TO_STREAM, Work, against_ceiling, against_plain};
 use support::{World, variable};
 
-const WORKLOADS: [(&str, &str); 22] = [
+const WORKLOADS: [(&str, &str); 24] = [
     ("drain", "250,000 rows beside the ceiling and the textbook loop (the default)"),
     ("stream", "a million rows into a listed stream, beside its ceiling; one key; the latency"),
     ("stream-shapes", "the same with large bodies, headers, a super stream, an adopted table, and a queue beside it"),
@@ -35,6 +36,8 @@ const WORKLOADS: [(&str, &str); 22] = [
     ("handover", "how soon a standby publishes after the owner stops, is killed or freezes"),
     ("behind", "how long a new row waits at a start and after a command, behind a million rows"),
     ("idle", "one idle relay, and fifty standbys"),
+    ("tenants", "200 outboxes in one relay: a drain, the idle cost, a quiet one's latency, the commands"),
+    ("tenants-2000", "the same with 2,000"),
     ("producers", "32 writers, and one that imports, with and without the wake-up trigger"),
     ("all", "all of these"),
 ];
@@ -142,6 +145,8 @@ async fn run(name: &str) {
         "handover" => overhead::handover().await,
         "behind" => overhead::behind_a_million().await,
         "idle" => overhead::idle().await,
+        "tenants" => tenants::report(200).await,
+        "tenants-2000" => tenants::report(2000).await,
         "producers" => producers::report().await,
         _ => WORKLOADS.iter().for_each(|(name, what)| println!("  {name:18}{what}")),
     }

@@ -25,7 +25,7 @@ pub async fn idle() {
     println!("  {:26}each {:.2}%  Postgres {:.2}% of a core for all", "fifty standbys", crowd[0], crowd[1] - alone[1]);
 }
 
-async fn percent_of_a_core(world: &World, relay: &Process) -> [f64; 2] {
+pub async fn percent_of_a_core(world: &World, relay: &Process) -> [f64; 2] {
     const SECONDS: u64 = 30;
     sleep(Duration::from_secs(6)).await;
     let before = [cpu_seconds(relay.pid()), postgres_cpu_seconds(world).await];
