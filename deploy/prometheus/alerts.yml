@@ -87,13 +87,39 @@ groups:
           (count by (job) (last_over_time(outbox_partitions_owned[6h]))
           unless max by (job) (outbox_partitions_owned * outbox_broker_up * outbox_database_up) > 0
           unless max by (job) (outbox_paused * outbox_database_up) > 0
-          unless max by (job) (outbox_inbox_only) == 1)
+          unless max by (job) (outbox_inbox_only) == 1
+          unless sum by (job) (outbox_outboxes) == 0)
           or absent_over_time(outbox_partitions_owned[6h])
         for: 1m
         labels: { severity: critical }
         annotations:
           summary: No relay has both a partition and its two links.
           runbook: docs/runbook.md#no-replica-is-active
+
+      # The relay names only its worst outboxes, which bounds these.
+      - alert: OutboxFailing
+        expr: max by (job, outbox) (outbox_named_failing) == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: One of many outboxes is broken, locked or not migrated.
+          runbook: docs/runbook.md#an-outbox-a-database-or-a-broker-is-failing
+
+      - alert: OutboxDatabaseDown
+        expr: min by (job) (outbox_databases_down) > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: Each replica lacks one of the outboxes' databases.
+          runbook: docs/runbook.md#an-outbox-a-database-or-a-broker-is-failing
+
+      - alert: OutboxBrokerDown
+        expr: max by (job, broker) (outbox_named_broker_up) == 0 unless on (job) max by (job) (outbox_paused) == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: No replica can publish to one of several brokers.
+          runbook: docs/runbook.md#an-outbox-a-database-or-a-broker-is-failing
 
       - alert: OutboxInboxNotTaken
         expr: max by (job, queue) (outbox_inbox_taking) == 0 unless max by (job, queue) (outbox_inbox_paused) == 1

@@ -109,3 +109,22 @@ tests:
           - { labels: '{alertname="OutboxInboxPauseForgotten", queue="paused"}', value: 1 }
           - { labels: '{alertname="OutboxInboxOldRow", queue="late"}', value: 1 }
           - { labels: '{alertname="OutboxInboxDeadRows", queue="poisoned"}', value: 1 }
+
+  # Many outboxes, and a pattern that has none yet.
+  - interval: 1m
+    input_series:
+      - { series: 'outbox_partitions_owned{job="new"}', values: 0x10 }
+      - { series: 'outbox_outboxes{job="new", state="resting"}', values: 0x10 }
+      - { series: 'outbox_named_failing{job="many", outbox="sound"}', values: 0x10 }
+      - { series: 'outbox_named_failing{job="many", outbox="locked"}', values: 1x10 }
+      - { series: 'outbox_databases_down{job="many"}', values: 1x10 }
+      - { series: 'outbox_named_broker_up{job="many", broker="far", instance="a"}', values: 0x10 }
+      - { series: 'outbox_named_broker_up{job="many", broker="near", instance="a"}', values: 0x10 }
+      - { series: 'outbox_named_broker_up{job="many", broker="near", instance="b"}', values: 1x10 }
+    promql_expr_test:
+      - expr: count by (alertname, outbox, broker) (ALERTS{alertstate="firing"})
+        eval_time: 5m
+        exp_samples:
+          - { labels: '{alertname="OutboxFailing", outbox="locked"}', value: 1 }
+          - { labels: '{alertname="OutboxDatabaseDown"}', value: 1 }
+          - { labels: '{alertname="OutboxBrokerDown", broker="far"}', value: 1 }
