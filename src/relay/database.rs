@@ -104,7 +104,7 @@ impl Database {
                 arrivals.into_iter().for_each(|arrival| self.add(now, arrival, shared));
                 self.is_listed = true;
             }
-            News::Sighted(Sighting::Members(me, others)) => self.rota.met(now, me, others),
+            News::Sighted(Sighting::Members(me, others)) => self.rota.met(now, *me, others),
             News::Sighted(Sighting::Inserted(id)) => self.stir(now, id, Event::Inserted, false),
             News::Sighted(Sighting::Noted(id)) => self.stir(now, id, Event::Noted, false),
             News::Sighted(Sighting::Replaced(id)) => {
@@ -279,7 +279,10 @@ impl Database {
             reporter.opened(glance.has_work);
         }
         let seen = match glance.has_work {
-            false if options.until_empty => return Ok(drop(self.remove(id))),
+            false if options.until_empty => {
+                self.remove(id);
+                return Ok(());
+            }
             _ if !served.can_rest() => Seen::CannotRest,
             true => Seen::Work,
             false => Seen::Nothing,

@@ -12,16 +12,18 @@ use crate::{
     telemetry::{Job, Reporter},
 };
 
+type Tell = Rc<dyn Fn(News)>;
+
 /// The window bounds what these channels can hold.
 pub struct StreamLinks {
     settings: Arc<Settings>,
     reporter: Reporter,
     links: FxHashMap<LinkId, (mpsc::UnboundedSender<Order>, AbortHandle)>,
-    tell: Rc<dyn Fn(News)>,
+    tell: Tell,
 }
 
 impl StreamLinks {
-    pub fn new(settings: Arc<Settings>, reporter: Reporter, tell: Rc<dyn Fn(News)>) -> Self {
+    pub fn new(settings: Arc<Settings>, reporter: Reporter, tell: Tell) -> Self {
         Self { settings, reporter, links: FxHashMap::default(), tell }
     }
 
@@ -54,7 +56,7 @@ impl StreamLinks {
         }
     }
 
-    fn handles(&self) -> (Arc<Settings>, Reporter, Rc<dyn Fn(News)>) {
+    fn handles(&self) -> (Arc<Settings>, Reporter, Tell) {
         (self.settings.clone(), self.reporter.clone(), self.tell.clone())
     }
 }

@@ -26,7 +26,7 @@ const SHUNNED_FOR: Duration = Duration::from_secs(30);
 
 pub enum Sighting {
     Schemas(Vec<Schema>),
-    Members(Member, Vec<Member>),
+    Members(Box<Member>, Vec<Member>),
     Inserted(OutboxId),
     Noted(OutboxId),
     /// Its table is gone, or is another by now.
@@ -130,7 +130,7 @@ impl<Tell: Fn(Sighting)> Watcher<Tell> {
         }
         others.sort_by_key(|member| member.id);
         others.dedup_by_key(|member| member.id);
-        (self.tell)(Sighting::Members(me, others));
+        (self.tell)(Sighting::Members(me.into(), others));
         Ok(())
     }
 
