@@ -59,7 +59,7 @@ impl Database {
         let (is_many, reporter) = (settings.is_one_of_many, shared.telemetry.add_database(settings.is_one_of_many));
         let address = Address::new(&settings.database).with_lock_patience(is_many.then_some(LOCK_PATIENCE));
         let table = (!is_many).then(|| settings.table.name.clone());
-        let listener = Listener::start(address.clone(), table, reporter.clone(), shared.bell.clone())?;
+        let listener = Listener::new(address.clone(), table, reporter.clone(), shared.bell.clone());
         let me = Member { id: random_seed()? as i64, ..Member::default() };
         let brief =
             watch::Sender::new(Brief { me: me.clone(), pause: LOOK_INTERVAL_WITHOUT_WAKEUPS, ..Brief::default() });

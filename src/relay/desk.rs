@@ -145,6 +145,8 @@ impl Desk {
             }
             // If this fails the lease runs out instead.
             Request::Call(Call::Leave { id }, _) => {
+                // A short run may end before its housekeeping comes to this.
+                self.save_refusals(Kind::Call).await;
                 Event::Renewed(self.ask(Kind::Call, async |store| store.leave(id).await).await.ok().and(None))
             }
             Request::Call(Call::Renew { id, is_ready, wanted }, report) => {
@@ -168,10 +170,10 @@ impl Desk {
     }
 
     /// For `doctor`, which cannot find out what a declaration would meet without making it.
-    pub async fn save_refusals(&self) {
+    pub async fn save_refusals(&self, kind: Kind) {
         let refusals = self.reporter.refusals();
         if let Some(list) = refusals.as_ref().filter(|_| *self.saved_refusals.borrow() != refusals)
-            && self.ask(Kind::Chore, async |store| store.save_refusals(list).await).await.is_ok()
+            && self.ask(kind, async |store| store.save_refusals(list).await).await.is_ok()
         {
             self.saved_refusals.replace(refusals);
         }

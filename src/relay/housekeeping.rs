@@ -58,7 +58,7 @@ impl Housekeeping {
                 reporter.working(Job::Counting);
             }
             let Some(calls) = self.is_called(answered, is_ours).await else { return };
-            Box::pin(self.desk.save_refusals()).await;
+            Box::pin(self.desk.save_refusals(Kind::Chore)).await;
             let (survey, took) = self.step(async |store| store.survey(EXACTLY_COUNTED_ROWS).await).await;
             let survey = reporter.report(Job::Counting, survey);
             answered = survey.is_some().then_some(calls);

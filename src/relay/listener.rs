@@ -2,7 +2,9 @@
 //! signalled on every notification, so one that has none does not listen.
 
 use std::{
+    cell::Cell,
     collections::{BTreeMap, BTreeSet},
+    rc::Rc,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -29,6 +31,7 @@ pub struct Listener {
     channels: watch::Sender<BTreeSet<String>>,
     hushes: mpsc::Sender<String>,
     notices: Arc<Mutex<Notices>>,
+    unstarted: Rc<Cell<Option<Thread>>>,
 }
 
 struct Thread {
@@ -41,25 +44,26 @@ struct Thread {
 
 impl Listener {
     /// `table` is that of a lone outbox. `bell` rings when there are notices.
-    pub fn start(
-        address: Address,
-        table: Option<String>,
-        reporter: DatabaseReporter,
-        bell: Arc<Notify>,
-    ) -> std::io::Result<Self> {
+    pub fn new(address: Address, table: Option<String>, reporter: DatabaseReporter, bell: Arc<Notify>) -> Self {
         let ((channels, wanted_channels), (hushes, wanted_hushes)) =
             (watch::channel(BTreeSet::new()), mpsc::channel(1));
         let (wanted, notices) =
             (Wanted { channels: wanted_channels, hushes: wanted_hushes, table }, Arc::<Mutex<_>>::default());
         let thread = Thread { address, wanted, reporter, notices: notices.clone(), bell };
-        std::thread::Builder::new().name("listener".into()).spawn(|| thread.run())?;
-        Ok(Self { channels, hushes, notices })
+        Self { channels, hushes, notices, unstarted: Rc::new(Some(thread).into()) }
     }
 
     pub fn set(&self, channel: &str, is_wanted: bool) {
         self.channels.send_if_modified(|channels| {
             if is_wanted { channels.insert(channel.into()) } else { channels.remove(channel) }
         });
+        if is_wanted && let Some(thread) = self.unstarted.take() {
+            let reporter = thread.reporter.clone();
+            // Polling finds the rows all the same.
+            if let Err(error) = std::thread::Builder::new().name("listener".into()).spawn(|| thread.run()) {
+                reporter.report::<()>(Job::Listening, Err(error.into()));
+            }
+        }
     }
 
     pub fn hush(&self, schema: &str) {

@@ -29,8 +29,8 @@ async fn an_address_that_leads_to_a_standby_for_a_while_is_recovered_from() {
 
 #[tokio::test]
 async fn when_one_connection_moves_to_a_new_primary_all_do() {
-    // Each is told by a setting that only its statements have.
-    for mover in ["lock_timeout = 200", "work_mem"] {
+    // The lease's connection, and one of those for rows. Each is told by a setting that only its statements have.
+    for mover in ["statement_timeout = 1350", "work_mem"] {
         let (_primary, mut standby, mut world, address) = pair().await;
         let _relay = world.relay().active().await;
         world.insert_many(1, 10, 10).await;
@@ -38,7 +38,9 @@ async fn when_one_connection_moves_to_a_new_primary_all_do() {
         standby.fall_behind(&world).await;
         standby.promote().await;
         address.point_at(&standby.url());
-        let kill = format!("SELECT count(pg_terminate_backend(pid)) {OURS} AND query LIKE '%{mover}%'");
+        let kill = format!(
+            "SELECT count(pg_terminate_backend(pid)) FROM (SELECT pid {OURS} AND query LIKE '%{mover}%' LIMIT 1) one"
+        );
         world.number_becomes(&kill, 1).await;
         // A straggler on the old primary makes the relay read and mark there.
         world.insert("ok", "", 0).await;
