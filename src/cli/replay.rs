@@ -163,8 +163,10 @@ async fn start(store: &mut Store, arguments: Arguments) -> Result<()> {
         output::remark("No relay is running; the replay waits for one.");
     }
     if !format.json {
-        let next =
-            format!("`outbox-relay replay list` shows its progress, and `outbox-relay replay stop {number}` ends it");
+        let which = if store.settings.is_one_of_many { " --outbox NAME" } else { "" };
+        let next = format!(
+            "`outbox-relay replay list` shows its progress, and `outbox-relay replay stop {number}{which}` ends it"
+        );
         print(format!("Replay {number} will send {}; {next}", output::rows(rows)))?;
     }
     if arguments.wait {

@@ -163,8 +163,13 @@ fn gave_up(telemetry: &Telemetry) -> String {
     let board = telemetry.board();
     let shared = board.links.iter().filter_map(|link| link.problem());
     let shared = shared.chain(board.databases.iter().flat_map(|database| database.errors.values().cloned()));
-    let errors =
-        BTreeSet::from_iter(shared.chain(board.ours().flat_map(|(_, outbox)| outbox.errors.values().cloned())));
+    let own = board.ours().flat_map(|(name, outbox)| {
+        outbox
+            .errors
+            .values()
+            .map(move |error| if name.is_empty() { error.clone() } else { format!("{name}: {error}") })
+    });
+    let errors = BTreeSet::from_iter(shared.chain(own));
     let errors: Vec<_> = errors.into_iter().take(MOST_TOLD).collect();
     format!("gave up after {:?}: {}", duration(ONE_SHOT_PATIENCE), errors.join("; "))
 }

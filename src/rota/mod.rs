@@ -324,7 +324,8 @@ impl Rota {
         let is_starting =
             |shift: &&Shift| !shift.has_turn && shift.heavy_since.is_some_and(|since| now < since + BURST);
         let may_start = match self.until_empty {
-            true => self.shifts.len() < 2 * TURNS,
+            // One that only waits for a broker must not keep the others from theirs.
+            true => self.shifts.values().filter(|shift| shift.load == Load::Heavy).count() < 2 * TURNS,
             false => self.shifts.values().filter(is_starting).count() < MAX_STARTING,
         };
         let has_turn = if self.until_empty { may_start } else { self.turns() < TURNS };

@@ -284,3 +284,24 @@ async fn large_rows_of_several_outboxes_are_not_in_memory_at_once() {
     world.number_becomes(&format!("SELECT {}", failures.join(" + ")), 4).await;
     assert!(relay.peak_megabytes() < 260.0, "{}", relay.peak_megabytes());
 }
+
+#[tokio::test]
+async fn in_a_one_off_run_no_outbox_waits_for_the_others_to_give_up_on_a_broker() {
+    let mut world = World::with_tenants(12).await;
+    let partner = Proxy::to(&world.amqp_url);
+    partner.go_down();
+    for tenant in 0..12 {
+        world
+            .sql(&format!(
+                "INSERT INTO outbox_{tenant}.messages (exchange, routing_key, payload) VALUES ('partner', 'ok', '0')"
+            ))
+            .await;
+        world.insert_in(tenant, "'ok'", 1, 1, 0).await;
+    }
+    let _run = world
+        .set("brokers.partner.url", &partner.url)
+        .set("brokers.partner.exchanges", "partner")
+        .spawn(&["run", "--until-empty"]);
+    let took = eventually("each has sent what it can", async || world.unpublished_in(0..12).await == 12).await;
+    assert!(took < Duration::from_secs(25), "{took:?}");
+}

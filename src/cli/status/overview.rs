@@ -10,6 +10,7 @@ use crate::{
     cli::{
         outboxes::{Answer, NO_OUTBOX, Outboxes, all_succeeded},
         output::{self, Format, print, shortened, table},
+        replay::problem_of,
     },
     postgres::{Counts, Tour},
 };
@@ -107,6 +108,12 @@ impl Status {
             .chain(survey.shut.iter().map(|shut| format!("{} is shut ({})", shut.destination, shut.destination.reason)))
             .chain(survey.failures.iter().map(|group| format!("rows have failed ({})", group.reason)))
             .chain(of_brokers.filter(|_| survey.counts.pending > 0).map(|(name, problem)| format!("{name}: {problem}")))
+            .chain(
+                survey
+                    .replays
+                    .iter()
+                    .filter_map(|replay| Some(format!("replay {} cannot send {}", replay.number, problem_of(replay)?))),
+            )
             .chain(survey.replays.iter().map(|replay| format!("replay {} is running", replay.number)))
             .next()
     }
