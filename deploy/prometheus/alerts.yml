@@ -103,7 +103,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: One of many outboxes is broken, locked or not migrated.
-          runbook: docs/runbook.md#an-outbox-a-database-or-a-broker-is-failing
+          runbook: docs/runbook.md#one-of-many-is-failing
 
       - alert: OutboxDatabaseDown
         expr: min by (job) (outbox_databases_down) > 0
@@ -111,7 +111,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: Each replica lacks one of the outboxes' databases.
-          runbook: docs/runbook.md#an-outbox-a-database-or-a-broker-is-failing
+          runbook: docs/runbook.md#one-of-many-is-failing
 
       - alert: OutboxBrokerDown
         expr: max by (job, broker) (outbox_named_broker_up) == 0 unless on (job) max by (job) (outbox_paused) == 1
@@ -119,7 +119,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: No replica can publish to one of several brokers.
-          runbook: docs/runbook.md#an-outbox-a-database-or-a-broker-is-failing
+          runbook: docs/runbook.md#one-of-many-is-failing
 
       - alert: OutboxInboxNotTaken
         expr: max by (job, queue) (outbox_inbox_taking) == 0 unless max by (job, queue) (outbox_inbox_paused) == 1
