@@ -115,7 +115,7 @@ async fn a_blocked_broker_keeps_its_part_of_the_window_and_no_more() {
     world.insert_many(1, 3000, 0).await;
     world.number_becomes(OURS, 0).await;
     assert_eq!((world.received().await.len(), world.attempts().await), (3000, 0));
-    assert!(broker.published().len() <= 1025);
+    assert!(relay.metric("outbox_unconfirmed").await <= 1024.0);
 }
 
 #[tokio::test]
