@@ -1,28 +1,23 @@
 //! Connects to RabbitMQ, encodes and publishes rows, tells whose fault each failure is, and consumes.
 
-pub mod blame;
-mod confirms;
 mod connection;
-mod consumer;
-mod decode;
+mod consume;
 mod definitions;
-mod encode;
-mod fairness;
 mod headers;
-mod link;
-mod matcher;
-mod publisher;
+pub mod publish;
 mod token;
 mod topology;
 
 pub use self::{
     connection::Connection,
-    consumer::{Consumer, Incoming},
+    consume::{Consumer, Incoming},
     definitions::Definitions,
-    encode::{APP_ID_PREFIX, DEFAULT_FRAME_MAX, encode, headers_of, key_header},
-    fairness::Cap,
-    link::Link,
-    publisher::{News, Publisher},
+    publish::{
+        News, Publisher,
+        encode::{APP_ID_PREFIX, DEFAULT_FRAME_MAX, encode, headers_of, key_header},
+        fairness::Cap,
+        link::Link,
+    },
     token::next_token,
     topology::{Inspection, declare_topology, exchange_exists, inspect, is_stream},
 };

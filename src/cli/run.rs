@@ -82,7 +82,7 @@ async fn nothing_is_left(store: &mut Store) -> Result<()> {
     if let Some(pause) = survey.orders.pauses.first().filter(|_| survey.paused_rows > 0) {
         bail!("{} left, as {pause}; `outbox-relay resume` lifts that", output::rows(survey.paused_rows));
     }
-    if let Some(problem) = survey.replays.iter().find_map(super::replay::problem_of) {
+    if let Some(problem) = survey.replays.iter().find_map(super::rows::replay::problem_of) {
         bail!("a replay has rows left; {problem}");
     }
     let failed = survey.counts.retrying + survey.counts.dead;

@@ -1,17 +1,12 @@
 //! Loads and validates the settings, and keeps secrets out of every message about them.
 
-mod broker_node;
 mod brokers;
-mod conninfo;
-mod database_target;
-mod endpoint;
 mod outboxes;
-mod password;
 pub mod presets;
+mod servers;
 mod source;
 mod streams;
 mod table;
-mod tls;
 pub mod topology;
 
 use std::{collections::HashMap, fmt, net::SocketAddr, net::ToSocketAddrs, time::Duration};
@@ -21,15 +16,17 @@ use url::Url;
 
 use self::source::Source;
 pub use self::{
-    broker_node::BrokerNode,
     brokers::{Broker, broker_of},
-    database_target::{DatabaseHost, DatabaseTarget, TlsMode},
-    endpoint::{ENCODING_HINT, Endpoint},
     outboxes::{MAX_NAMED, MAX_WITH_STREAMS, is_plain_name},
+    servers::{
+        broker_node::BrokerNode,
+        database_target::{DatabaseHost, DatabaseTarget, TlsMode},
+        endpoint::{ENCODING_HINT, Endpoint},
+        tls::{TlsFiles, hidden_system_roots_as_pem, hide_system_roots, system_roots, system_roots_are_hidden},
+    },
     source::duration,
     streams::Streams,
     table::{COLUMNS, Table},
-    tls::{TlsFiles, hidden_system_roots_as_pem, hide_system_roots, system_roots, system_roots_are_hidden},
 };
 use crate::message::{BrokerId, MAIN_BROKER};
 

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use url::Url;
 
 use super::{
-    Broker, BrokerNode, ENCODING_HINT, Endpoint, Needs, Settings, TlsFiles, endpoint::decoded, source::Source,
+    Broker, BrokerNode, ENCODING_HINT, Endpoint, Needs, Settings, TlsFiles, servers::endpoint::decoded, source::Source,
 };
 use crate::message::MAIN_BROKER;
 

@@ -17,15 +17,17 @@ mod store;
 
 pub use self::{
     admin::{
-        bodies::Bodies,
         checks::{Health, health},
-        failed::{Correction, FailedFilter, RowReport},
-        filter::RowFilter,
-        find::{FoundRow, RECENT_ROWS, Search},
         grants::Grantee,
         migrate::{SchemaError, installed_version, migrate, migration_script},
-        remove::Chosen,
-        replay::ReplayReport,
+        rows::{
+            bodies::Bodies,
+            failed::{Correction, FailedFilter, RowReport},
+            filter::RowFilter,
+            find::{FoundRow, RECENT_ROWS, Search},
+            remove::Chosen,
+            replay::ReplayReport,
+        },
         survey::{Counts, FailureGroup, LATE_SECONDS, ShutReport, Survey},
     },
     connection::{Address, Notice, Pool, Session, Wakeups, Wanted, is_about_the_statement, listen, probe_wakeups},

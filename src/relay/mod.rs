@@ -1,19 +1,11 @@
 //! Drives the outboxes and the inbox. One loop owns the outboxes and the links, and tasks do the databases' work.
 
-mod catalogue;
 mod database;
-mod desk;
 mod driver;
-mod housekeeping;
 mod inbox;
-mod intake;
 mod link;
-mod listener;
-mod served;
+mod outbox;
 mod shared;
-mod shift;
-mod streams;
-mod watcher;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -25,8 +17,7 @@ use tokio::{
 };
 
 use self::{
-    catalogue::Section,
-    database::Database,
+    database::{Database, catalogue::Section},
     driver::Driver,
     inbox::Inbox,
     shared::{Note, Shared},

@@ -2,7 +2,7 @@
 
 use super::{Findings, Level};
 use crate::{
-    cli::{output, replay::problem_of},
+    cli::{output, rows::replay::problem_of},
     message::Reason,
     outbox::share::Replica,
     postgres::{FailureGroup, ShutReport, Store, Survey},

@@ -122,7 +122,7 @@ fn print_text(Status { survey, replicas, holders, queues }: &Status) -> Result<(
     }
 
     if !survey.replays.is_empty() {
-        print(format!("\n{}", super::replay::listing(&survey.replays)))?;
+        print(format!("\n{}", super::rows::replay::listing(&survey.replays)))?;
     }
     if !survey.shut.is_empty() {
         let line = |ShutReport { destination, waiting }: &ShutReport| {

@@ -10,7 +10,7 @@ use crate::{
     cli::{
         outboxes::{Answer, NO_OUTBOX, Outboxes, all_succeeded},
         output::{self, Format, print, shortened, table},
-        replay::problem_of,
+        rows::replay::problem_of,
     },
     postgres::{Counts, Tour},
 };

@@ -6,7 +6,7 @@ use super::{
     table::{Nature, Stored, Transaction},
 };
 use crate::{
-    amqp::blame::Fate,
+    amqp::publish::blame::Fate,
     message::{MILLISECOND, Micros, RowId, SECOND},
     outbox::{Event, LinkState, Pause},
 };

@@ -8,7 +8,7 @@ use super::{
     wire::{PARTNER_EXCHANGE, Publish, Wire, publish_id},
 };
 use crate::{
-    amqp::blame::{ChannelNumber, Closure, Fate},
+    amqp::publish::blame::{ChannelNumber, Closure, Fate},
     message::{BrokerId, MILLISECOND, Micros, RowId, SECOND, Scope},
     outbox::{Action, Broker, Brokers, Ending, Event, LinkState, Outbox, ReplayStep},
     pattern::Pattern,

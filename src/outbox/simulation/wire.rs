@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::{
-    amqp::blame::{Blame, ChannelNumber, Fate, MAIN, Order},
+    amqp::publish::blame::{Blame, ChannelNumber, Fate, MAIN, Order},
     message::{BrokerId, Failure, Micros, PublishId, Reason, Row, RowId},
     outbox::{
         Event, LinkState,

@@ -9,7 +9,7 @@ use anyhow::Result;
 use serde::Serialize;
 use sqlx::postgres::PgRow;
 
-use super::replay::ReplayReport;
+use super::rows::replay::ReplayReport;
 use crate::{
     message::{Key, RowId, Shut},
     outbox::{Orders, Span, share::Replica},

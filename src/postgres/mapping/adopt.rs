@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use tokio::time::{Instant, sleep};
 
 use super::{
+    holes::{Care, Sql},
     shape::Shape,
-    sql::{Care, Sql},
 };
 use crate::{
     config::Settings,
@@ -92,7 +92,7 @@ pub async fn missing_steps(session: &mut Session, settings: &Settings, shape: &S
             ("old_name", &quoted(&old)),
             ("position_name", &format!("{}::text", quoted(&name))),
         ];
-        let statement = sql.render(include_str!("move_records.sql"), &holes);
+        let statement = sql.render(include_str!("sql/move_records.sql"), &holes);
         steps.push(transaction("carry the failure records over to the new position", vec![statement]));
     }
 

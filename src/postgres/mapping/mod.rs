@@ -2,15 +2,15 @@
 
 mod adopt;
 mod fit;
+mod holes;
 mod identity;
 mod optional;
 mod position;
 mod shape;
-mod sql;
 
 pub use self::{
     adopt::{Step, apply_step, missing_steps, until_locks_are_free},
+    holes::{Care, Sql},
     optional::OptionalIndex,
     shape::{Column, Shape, read_columns},
-    sql::{Care, Sql},
 };

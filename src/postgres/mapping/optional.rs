@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 
 use super::{
     adopt::{Step, index_steps, partitions},
+    holes::{Care, Sql},
     shape::Shape,
-    sql::{Care, Sql},
 };
 use crate::{config::Settings, postgres::connection::Session};
 

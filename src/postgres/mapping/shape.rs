@@ -76,7 +76,7 @@ pub struct Shape {
 }
 
 pub async fn read_columns(session: &mut Session, table: &str) -> Result<Vec<Column>> {
-    let rows = match session.query(&Statement::plain(include_str!("columns.sql")), &[table.into()]).await {
+    let rows = match session.query(&Statement::plain(include_str!("sql/columns.sql")), &[table.into()]).await {
         Err(error) if ["42601", "42602", "0A000"].contains(&code_of(&error)) => Vec::new(),
         rows => rows?,
     };
@@ -106,7 +106,7 @@ impl Shape {
         }
         let sequence = columns.iter().find(|column| column.is_named_by(&table.position));
         let sequence = sequence.and_then(|column| column.sequence.as_deref());
-        let catalog = Statement::plain(include_str!("catalog.sql"));
+        let catalog = Statement::plain(include_str!("sql/catalog.sql"));
         let rows = session.query(&catalog, &[table.name.as_str().into(), sequence.into()]).await?;
         let mut fields = Fields::of_first(&rows)?;
         let (name, may_read_sequence): (String, bool) = (fields.take()?, fields.take()?);

@@ -80,7 +80,7 @@ impl Store {
     }
 
     async fn census(&mut self, position: RowId, is_urgent: bool) -> Result<Reply> {
-        let build = |sql: &Sql<'_>| sql.render(include_str!("census.sql"), &[]);
+        let build = |sql: &Sql<'_>| sql.render(include_str!("sql/census.sql"), &[]);
         let (mut census, mut server) = (Census { top: position, writers: Vec::new() }, 0);
         for row in &self.run("census", build, &[position.into(), is_urgent.into()]).await? {
             let mut fields = Fields::of(row);
@@ -97,7 +97,7 @@ impl Store {
 }
 
 fn hints(sql: &Sql<'_>, candidates: &str) -> String {
-    sql.render(include_str!("hints.sql"), &[("candidates", candidates)])
+    sql.render(include_str!("sql/hints.sql"), &[("candidates", candidates)])
 }
 
 fn hints_in(rows: &[PgRow], limit: usize) -> Result<Hints> {

@@ -131,7 +131,7 @@ impl Store {
     }
 
     async fn large_body(&mut self, ticket: Ticket, bytes: usize) -> Result<Vec<u8>> {
-        let statement = self.statement("body", Care::Fast, |sql| sql.render(include_str!("body.sql"), &[]));
+        let statement = self.statement("body", Care::Fast, |sql| sql.render(include_str!("sql/body.sql"), &[]));
         let mut body = Vec::with_capacity(bytes);
         let append = |row: PgRow| {
             body.extend(const_hex::decode(Fields::of(&row).take_bytes()?.unwrap_or_default())?);
@@ -264,7 +264,7 @@ fn render_page(sql: &Sql<'_>, template: &str, own: (&str, &str)) -> String {
     let texts = texts
         .map(|name| format!("CASE WHEN octet_length(_{name}) > 256 THEN left(_{name}, 256) ELSE _{name} END"))
         .join(", ");
-    let [heading, properties] = [include_str!("heading.sql"), PROPERTIES].map(|part| sql.render(part, &[]));
+    let [heading, properties] = [include_str!("sql/heading.sql"), PROPERTIES].map(|part| sql.render(part, &[]));
     sql.render(
         template,
         &[
@@ -281,7 +281,7 @@ fn render_page(sql: &Sql<'_>, template: &str, own: (&str, &str)) -> String {
 fn plain(sql: &Sql<'_>) -> String {
     let is_small = |column: &&Column| format!("pg_column_size(t.{}) > {SMALL_BYTES} IS NOT TRUE", column.sql);
     let conditions: Vec<_> = sql.shape.stored_body_columns().iter().flatten().map(is_small).collect();
-    render_page(sql, include_str!("plain_page.sql"), ("is_stored_small", &conditions.join(" AND ")))
+    render_page(sql, include_str!("sql/plain_page.sql"), ("is_stored_small", &conditions.join(" AND ")))
 }
 
 fn scan(sql: &Sql<'_>) -> String {
@@ -289,13 +289,13 @@ fn scan(sql: &Sql<'_>) -> String {
         "unnest($5::int8[], $6::int8[]) AS _spans(_low, _high) CROSS JOIN LATERAL ({candidates}) t",
         &[("candidates", &sql.candidates("{position} BETWEEN _low AND _high"))],
     );
-    render_page(sql, include_str!("page.sql"), ("source", &source))
+    render_page(sql, include_str!("sql/page.sql"), ("source", &source))
 }
 
 fn stamped(sql: &Sql<'_>) -> String {
     let condition =
         "{position} = ANY($5::int8[]) AND {stamp} = ($6::int8[])[width_bucket({position}::int8, $5::int8[])]";
-    render_page(sql, include_str!("page.sql"), ("source", &format!("({}) t", sql.candidates(condition))))
+    render_page(sql, include_str!("sql/page.sql"), ("source", &format!("({}) t", sql.candidates(condition))))
 }
 
 fn refill(sql: &Sql<'_>) -> String {
@@ -304,7 +304,7 @@ fn refill(sql: &Sql<'_>) -> String {
          CROSS JOIN LATERAL (SELECT * FROM ({candidates}) t LIMIT _limit) t",
         &[("candidates", &sql.candidates_of_key("{position} > _after AND {position} <= $8::int8"))],
     );
-    render_page(sql, include_str!("page.sql"), ("source", &source))
+    render_page(sql, include_str!("sql/page.sql"), ("source", &source))
 }
 
 fn heading_of(row: &PgRow) -> Result<Page> {

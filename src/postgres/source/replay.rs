@@ -29,7 +29,7 @@ impl Store {
 
     async fn owed(&mut self, replay: ReplayNumber, after: RowId, limit: usize, max_bytes: usize) -> Result<Owed> {
         let arguments = [replay.into(), after.into(), limit.into()];
-        let listed = self.run("owed", |sql| sql.render(include_str!("owed.sql"), &[]), &arguments).await?;
+        let listed = self.run("owed", |sql| sql.render(include_str!("sql/owed.sql"), &[]), &arguments).await?;
         let mut fields = Fields::of_first(&listed)?;
         let (server, has_ended, to_queue): (Server, bool, Option<String>) =
             (fields.take()?, fields.take()?, fields.take()?);
@@ -78,7 +78,8 @@ impl Store {
             failed_id.into(),
             error.as_deref().into(),
         ];
-        let rows = self.run("strike_off", |sql| sql.render(include_str!("strike_off.sql"), &[]), &arguments).await?;
+        let rows =
+            self.run("strike_off", |sql| sql.render(include_str!("sql/strike_off.sql"), &[]), &arguments).await?;
         ensure!(Fields::of_first(&rows)?.take::<Server>()? == server, "the address leads to another server");
         Ok(())
     }

@@ -1,21 +1,23 @@
 //! One database's outboxes: tells the rota what happened, and does what it asks. It decides nothing.
 
+pub mod catalogue;
+pub mod listener;
+mod watcher;
+
 use std::{collections::BTreeMap, rc::Rc, time::Duration};
 
 use anyhow::{Result, ensure};
 use tokio::{sync::watch, task::JoinHandle};
 
-use super::{
-    Note, Shared,
+use self::{
     catalogue::{Arrival, Catalogue, Section, hash_of},
-    desk::Pools,
-    housekeeping::Housekeeping,
-    is_lasting,
     listener::Listener,
-    random_seed,
-    served::Served,
-    shift::Shift,
     watcher::{Brief, Sighting, Watcher},
+};
+use super::{
+    Note, Shared, is_lasting,
+    outbox::{desk::Pools, housekeeping::Housekeeping, served::Served, shift::Shift},
+    random_seed,
 };
 use crate::{
     config::SettingsError,

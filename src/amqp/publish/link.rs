@@ -20,12 +20,14 @@ use tokio::time::timeout;
 use super::{
     blame::{ChannelNumber, Closure, Fate},
     confirms::Confirms,
-    connection::{Connection, describe},
     encode::Envelope,
-    token::keep_fresh,
-    topology,
 };
 use crate::{
+    amqp::{
+        connection::{Connection, describe},
+        token::keep_fresh,
+        topology,
+    },
     config,
     message::{PublishId, Scope},
 };

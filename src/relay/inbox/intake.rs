@@ -9,7 +9,6 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use super::{Clock, housekeeping::EXACTLY_COUNTED_ROWS};
 use crate::{
     amqp::{Consumer, Incoming, declare_topology, next_token},
     config::Settings,
@@ -17,6 +16,7 @@ use crate::{
     message::micros,
     outbox::BEFORE_ALL,
     postgres::Store,
+    relay::{Clock, outbox::housekeeping::EXACTLY_COUNTED_ROWS},
     telemetry::{InboxJob, Telemetry},
 };
 

@@ -3,11 +3,9 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
-use super::{
-    choice::Rows,
-    output::{self, Format, NotFound, print, shortened, table},
-};
+use super::choice::Rows;
 use crate::{
+    cli::output::{self, Format, NotFound, print, shortened, table},
     config::Settings,
     message::{Reason, RowId},
     outbox::{Orders, share::Replica},
@@ -45,7 +43,8 @@ pub async fn execute(store: &mut Store, arguments: Arguments) -> Result<()> {
     let (mut rows, is_whole) = output::searching(store.find(&arguments.rows.filter(), search)).await?;
     let has_more = rows.drain(..rows.len().saturating_sub(limit)).count() > 0;
     let is_inbox = store.settings.acts_on_inbox;
-    let reports = if is_inbox { super::inbox::explained(store, rows).await? } else { explained(store, rows).await? };
+    let reports =
+        if is_inbox { crate::cli::inbox::explained(store, rows).await? } else { explained(store, rows).await? };
 
     match reports.as_slice() {
         _ if arguments.format.json => {

@@ -10,8 +10,8 @@ use lapin::{
 };
 use serde_json::{Value, json};
 
-use super::headers;
 use crate::{
+    amqp::headers,
     config,
     message::{Message, PublishId, Row, Sender},
 };

@@ -1,8 +1,15 @@
 //! The AMQP sink: a link, while there is one, and the blame, which outlives it.
 
+pub mod blame;
+mod confirms;
+pub mod encode;
+pub mod fairness;
+pub mod link;
+mod matcher;
+
 use std::task::Context;
 
-use super::{
+use self::{
     blame::{Blame, Fate, MAIN, Order},
     encode::encode,
     fairness::{Cap, Fairness},

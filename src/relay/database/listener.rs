@@ -11,9 +11,9 @@ use std::{
 
 use tokio::sync::{Notify, mpsc, watch};
 
-use super::reconnect_pause;
 use crate::{
     postgres::{Address, Notice, Wakeups, Wanted, listen},
+    relay::reconnect_pause,
     telemetry::{DatabaseReporter, Job},
 };
 

@@ -5,11 +5,9 @@ use jiff::Timestamp;
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::{
-    choice::{MATCHES, Matches, short_text},
-    output::{self, Format, print, printable, shortened, table},
-};
+use super::choice::{MATCHES, Matches, short_text};
 use crate::{
+    cli::output::{self, Format, print, printable, shortened, table},
     config::{self, SettingsError},
     message::RowId,
     outbox::ReplayNumber,

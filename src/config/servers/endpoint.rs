@@ -12,9 +12,9 @@ use percent_encoding::percent_decode_str;
 
 use super::{
     password::{Password, read_secret},
-    source::Source,
     tls::TlsFiles,
 };
+use crate::config::source::Source;
 
 pub const ENCODING_HINT: &str =
     "in a URL's user name or password, write / ? # @ % as %2F %3F %23 %40 %25, or use the password_file setting";
@@ -29,7 +29,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn load(source: &mut Source, section: &str, timeout: Duration) -> Self {
+    pub(in crate::config) fn load(source: &mut Source, section: &str, timeout: Duration) -> Self {
         let mut file = |key: &str| {
             let name = format!("{section}.{key}");
             source.path(&name).inspect(|path| check_readable(source, &name, path))
@@ -55,11 +55,11 @@ impl Endpoint {
         Self { section: section.into(), url, url_file, password, tls: TlsFiles { ca, identity: certificate.zip(key) } }
     }
 
-    pub(super) fn is_set(&self) -> bool {
+    pub(in crate::config) fn is_set(&self) -> bool {
         self.url.is_some() || self.url_file.is_some()
     }
 
-    pub(super) fn has_url_of(&self, other: &Self) -> bool {
+    pub(in crate::config) fn has_url_of(&self, other: &Self) -> bool {
         (&self.url, &self.url_file) == (&other.url, &other.url_file)
     }
 
@@ -72,7 +72,7 @@ impl Endpoint {
     }
 
     /// A comma may be part of a password, so it separates only where another URL follows.
-    pub(super) fn urls(&self, scheme: &str) -> Result<Vec<String>> {
+    pub(in crate::config) fn urls(&self, scheme: &str) -> Result<Vec<String>> {
         let text = [",", ", "]
             .iter()
             .fold(self.text()?, |text, comma| text.replace(&format!("{comma}{scheme}"), &format!("\n{scheme}")));

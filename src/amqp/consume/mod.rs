@@ -1,5 +1,7 @@
 //! A connection that consumes one queue. Methods are in lapin's codec, and deliveries in `decode`.
 
+mod decode;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -9,7 +11,6 @@ use lapin::{
 };
 use tokio::{net::TcpStream, time::timeout};
 
-use super::decode;
 use crate::{
     config::{self, BrokerNode, ENCODING_HINT},
     inbox::Delivery,

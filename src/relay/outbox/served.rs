@@ -4,10 +4,11 @@ use std::{cell::Cell, rc::Rc};
 
 use tokio::sync::watch;
 
-use super::{desk::Desk, housekeeping::Charge, listener::Listener};
+use super::{desk::Desk, housekeeping::Charge};
 use crate::{
     outbox::{Memory, share::Slots},
     postgres::Oid,
+    relay::database::listener::Listener,
     rota::OutboxId,
     telemetry::{Duty, LinkId},
 };

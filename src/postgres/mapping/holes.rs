@@ -149,7 +149,7 @@ impl<'a> Sql<'a> {
             }
         };
         self.render(
-            include_str!("candidates.sql"),
+            include_str!("sql/candidates.sql"),
             &[
                 ("key", &key),
                 ("available_at", &guarded("available_at", "NULL")),

@@ -4,12 +4,12 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::{
-    choice::{exchange_name, short_text},
-    inbox,
-    output::{self, Format, print, printable},
-};
+use super::choice::{exchange_name, short_text};
 use crate::{
+    cli::{
+        inbox,
+        output::{self, Format, print, printable},
+    },
     message::duration,
     outbox::{LEASE, Pause},
     postgres::Store,

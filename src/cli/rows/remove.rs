@@ -3,11 +3,11 @@
 use anyhow::{Context, Result, bail};
 use serde_json::json;
 
-use super::{
-    choice::Rows,
-    output::{self, Format, print},
+use super::choice::Rows;
+use crate::{
+    cli::output::{self, Format, print},
+    postgres::{Chosen, RowFilter, Store},
 };
-use crate::postgres::{Chosen, RowFilter, Store};
 
 const BATCH_ROWS: usize = 2000;
 /// A row that is updated meanwhile must be looked for again.

@@ -5,17 +5,19 @@ use std::{collections::BTreeMap, rc::Rc, sync::Arc, time::Duration};
 use tokio::{sync::watch, task::AbortHandle};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{
-    Shared,
-    desk::{Desk, Pools},
-    housekeeping::RARER,
-    listener::Listener,
-    served::Served,
-};
+use super::listener::Listener;
 use crate::{
     config::Settings,
     message::micros,
     postgres::{Address, Oid, Schema},
+    relay::{
+        Shared,
+        outbox::{
+            desk::{Desk, Pools},
+            housekeeping::RARER,
+            served::Served,
+        },
+    },
     rota::{Claim, OutboxId, Traits},
     telemetry::{DatabaseId, LinkId},
 };

@@ -4,10 +4,11 @@ use std::rc::Rc;
 
 use anyhow::Result;
 
-use super::{Note, Shared, TICK, desk::Request, link::Outlet, random_seed, served::Served, streams::StreamLinks};
+use super::{desk::Request, served::Served, streams::StreamLinks};
 use crate::{
     message::{Micros, SECOND, Sender, duration, micros},
     outbox::{Action, Broker, Brokers, Ending, Event, LinkState, Outbox, Policy, Settled, share::Report},
+    relay::{Note, Shared, TICK, link::Outlet, random_seed},
     stream,
     telemetry::{Job, LinkId},
 };

@@ -2,11 +2,9 @@ use anyhow::{Context, Result, bail};
 use clap::builder::PossibleValuesParser;
 use serde_json::json;
 
-use super::{
-    choice::{MATCHES, Matches},
-    output::{self, Format, NotFound, print, shortened, table},
-};
+use super::choice::{MATCHES, Matches};
 use crate::{
+    cli::output::{self, Format, NotFound, print, shortened, table},
     config::SettingsError,
     message::{Reason, RowId},
     outbox::BEFORE_ALL,

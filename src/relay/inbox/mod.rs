@@ -1,5 +1,7 @@
 //! Runs the intakes on a thread of their own, so that nothing else can make them miss a heartbeat.
 
+mod intake;
+
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
@@ -9,7 +11,8 @@ use tokio::{
     time::sleep,
 };
 
-use super::{Clock, intake::QueueDriver, random_seed, reconnect_pause};
+use self::intake::QueueDriver;
+use super::{Clock, random_seed, reconnect_pause};
 use crate::{
     config::Settings,
     postgres::Store,
