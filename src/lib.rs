@@ -3,6 +3,7 @@
 //! The library exists for the `outbox-relay` binary and has no stable API.
 
 mod amqp;
+mod backoff;
 pub mod cli;
 pub mod config;
 mod http;

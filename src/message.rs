@@ -100,6 +100,11 @@ impl Message {
         self.original = Some(original.into());
     }
 
+    /// The stream or super stream that it would be for, if that name were listed.
+    pub fn stream_name(&self) -> &str {
+        if self.exchange.is_empty() { &self.routing_key } else { &self.exchange }
+    }
+
     pub fn content_type_to_send(&self) -> Option<&str> {
         let usual = if self.body_is_json { "application/json" } else { "application/octet-stream" };
         Some(self.content_type.as_deref().unwrap_or(usual)).filter(|content_type| !content_type.is_empty())

@@ -3,11 +3,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::TcpStream,
-    time::{Instant, Interval, MissedTickBehavior, interval},
+    time::{Instant, Interval, MissedTickBehavior, interval, timeout},
 };
 use tokio_rustls::TlsConnector;
 
@@ -15,6 +15,19 @@ use crate::config::{BrokerNode, TlsFiles};
 
 const READ_BYTES: usize = 64 << 10;
 const MISSED_HEARTBEATS: u32 = 3;
+
+pub const TLS_FAILED: &str = "the TLS handshake failed; check the port, the host name and broker.tls.ca_file";
+
+/// Gives the whole of a handshake one deadline, and names the address in its error.
+pub async fn dial<T>(
+    what: &str,
+    node: &BrokerNode,
+    limit: Duration,
+    handshake: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let opened = timeout(limit, handshake).await.unwrap_or_else(|_| Err(anyhow!("no answer within {limit:?}")));
+    opened.with_context(|| format!("cannot connect to {what} at {}:{}", node.host, node.port))
+}
 
 pub struct Socket {
     reader: Box<dyn AsyncRead + Unpin>,
@@ -36,9 +49,7 @@ impl Socket {
         let (reader, writer): (Box<dyn AsyncRead + Unpin>, Box<dyn AsyncWrite + Unpin>) = if node.uses_tls {
             let secured =
                 TlsConnector::from(Arc::new(tls.client_config()?)).connect(node.host.clone().try_into()?, stream).await;
-            let (reader, writer) = tokio::io::split(
-                secured.context("the TLS handshake failed; check the port, the host name and broker.tls.ca_file")?,
-            );
+            let (reader, writer) = tokio::io::split(secured.context(TLS_FAILED)?);
             (Box::new(reader), Box::new(writer))
         } else {
             let (reader, writer) = stream.into_split();

@@ -16,7 +16,10 @@ use lapin::{
 };
 use tokio::time::timeout;
 
-use crate::config::{self, BrokerNode, ENCODING_HINT, TlsFiles};
+use crate::{
+    config::{self, BrokerNode, ENCODING_HINT, TlsFiles},
+    socket::{TLS_FAILED, dial},
+};
 
 pub struct Connection {
     pub(super) inner: Arc<lapin::Connection>,
@@ -40,21 +43,18 @@ impl Connection {
     /// Connects to one of the broker's nodes; each value of `turn` picks the next.
     pub async fn open(broker: &config::Broker, name: &str, turn: usize) -> Result<Self> {
         let node = BrokerNode::in_turn(&broker.endpoint, turn).await?;
-        let address = format!("{}:{}", node.host, node.port);
-        let opening = timeout(broker.timeout, Self::handshake(node, &broker.endpoint.tls, name, address.clone()));
-        let opened = opening.await.unwrap_or_else(|_| Err(anyhow!("no answer within {:?}", broker.timeout)));
-        opened.with_context(|| format!("cannot connect to the broker at {address}"))
+        dial("the broker", &node, broker.timeout, Self::handshake(node.clone(), &broker.endpoint.tls, name)).await
     }
 
-    async fn handshake(node: BrokerNode, files: &TlsFiles, name: &str, address: String) -> Result<Self> {
+    async fn handshake(node: BrokerNode, files: &TlsFiles, name: &str) -> Result<Self> {
+        let address = format!("{}:{}", node.host, node.port);
         let socket = tokio::net::TcpStream::connect((node.host.as_str(), node.port)).await?.into_std()?;
         socket.set_nodelay(true)?;
         let guard = SocketGuard(socket.try_clone()?);
         let mut stream = AsyncTcpStream::Plain(Compat::new(tokio::net::TcpStream::from_std(socket)?));
         if node.uses_tls {
             let connector = RustlsConnector::from(files.client_config()?);
-            stream = (stream.into_rustls(&connector, &node.host).await)
-                .context("the TLS handshake failed; check the port, the host name and broker.tls.ca_file")?;
+            stream = (stream.into_rustls(&connector, &node.host).await).context(TLS_FAILED)?;
         }
 
         let uri = AMQPUri {

@@ -14,7 +14,7 @@ pub use self::{
     definitions::Definitions,
     publish::{
         News, Publisher,
-        encode::{APP_ID_PREFIX, DEFAULT_FRAME_MAX, encode, headers_of, key_header},
+        encode::{APP_ID_PREFIX, DEFAULT_FRAME_MAX, PERSISTENT, encode, headers_of, key_header},
         fairness::Cap,
         link::Link,
     },

@@ -13,7 +13,7 @@ use crate::{
     http,
     message::{Row, clipped},
     outbox::Standing,
-    postgres::{Store, Tour},
+    postgres::{CHEAPLY_COUNTED_ROWS, Store, Tour},
     relay, stream,
     telemetry::Telemetry,
 };
@@ -78,7 +78,7 @@ pub async fn execute(outboxes: &Outboxes, arguments: Arguments) -> Result<()> {
 
 async fn nothing_is_left(store: &mut Store) -> Result<()> {
     store.check_position().await?;
-    let survey = store.survey(5_000).await?;
+    let survey = store.survey(CHEAPLY_COUNTED_ROWS).await?;
     if let Some(pause) = survey.orders.pauses.first().filter(|_| survey.paused_rows > 0) {
         bail!("{} left, as {pause}; `outbox-relay resume` lifts that", output::rows(survey.paused_rows));
     }
@@ -113,9 +113,8 @@ async fn preview(settings: Arc<Settings>, limit: usize) -> Result<()> {
 }
 
 fn as_sent(row: &Row, settings: &Settings) -> serde_json::Value {
-    let name = if row.message.exchange.is_empty() { &row.message.routing_key } else { &row.message.exchange };
     let broker = &settings.brokers[settings.broker_of(&row.message.exchange)];
-    let as_streamed = if settings.streams.names.contains(name) {
+    let as_streamed = if settings.streams.names.iter().any(|name| name == row.message.stream_name()) {
         stream::encode(row, settings.main_broker(), &mut Vec::new())
     } else {
         Ok(())

@@ -34,8 +34,6 @@ pub const COLUMNS: [&str; 17] = [
 pub struct Table {
     pub is_adopted: bool,
     pub is_inbox: bool,
-    /// The commands choose no row of another.
-    pub only_queue: Option<String>,
     pub name: String,
     pub position: String,
     pub pending: String,
@@ -55,7 +53,6 @@ impl Table {
         Self {
             is_adopted: false,
             is_inbox: false,
-            only_queue: None,
             name: format!("\"{schema}\".messages"),
             position: "id".into(),
             pending: "published_at IS NULL".into(),
@@ -68,10 +65,9 @@ impl Table {
     }
 
     /// As the commands and retention see it, for which a processed row is like a published one.
-    pub fn inbox(schema: &str, only_queue: Option<String>) -> Self {
+    pub fn inbox(schema: &str) -> Self {
         let mut table = Self {
             is_inbox: true,
-            only_queue,
             name: format!("\"{schema}\".inbox"),
             pending: "processed_at IS NULL".into(),
             ..Self::built_in(schema)
@@ -122,7 +118,6 @@ impl Table {
         Some(Self {
             is_adopted: true,
             is_inbox: false,
-            only_queue: None,
             name: name?,
             position: position?,
             pending: pending.unwrap_or_else(|| "true".into()),

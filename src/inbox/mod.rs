@@ -12,12 +12,14 @@ mod simulation;
 
 use std::collections::VecDeque;
 
-pub use self::bookmark::{Bookmark, Finding, Mark};
 use self::held::Held;
-pub use self::request::{Action, Claim, Delivery, Event, Limits, Renewal, Request};
+pub use self::{
+    bookmark::{Bookmark, Finding, Mark},
+    request::{Action, Claim, Delivery, Event, Limits, Renewal, Request},
+};
 use crate::{
+    backoff::retry_pause,
     message::{MILLISECOND, Micros, SECOND},
-    outbox::RECONNECT,
 };
 
 /// Longer than the broker takes to drop a frozen consumer.
@@ -322,7 +324,7 @@ impl Intake {
     }
 
     fn fail(&mut self, now: Micros) {
-        self.resume_at = if self.failures == 0 { now } else { now + RECONNECT.after(self.failures, &mut self.random) };
+        self.resume_at = now + retry_pause(self.failures, &mut self.random);
         self.failures += 1;
     }
 
@@ -340,7 +342,7 @@ impl Intake {
         if self.link == Link::Unrecorded {
             self.new_count = self.new_count.map(|count| count.saturating_sub(1));
         }
-        let pause = if self.link_failures == 0 { 0 } else { RECONNECT.after(self.link_failures, &mut self.random) };
+        let pause = retry_pause(self.link_failures, &mut self.random);
         self.has_lost_deliveries |= !is_clean && self.is_taking();
         (self.link, self.is_worn, self.renew_at) = (Link::Closed { until: now + pause }, None, now);
         self.held.disconnect();

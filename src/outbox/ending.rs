@@ -1,7 +1,10 @@
 //! When an outbox has nothing left to do: for a one-off run, which then ends, and for the rota, which lets it rest.
 
-use super::{Ending, Outbox, RECONNECT, share::Slots, window::Destinations};
-use crate::message::{Micros, SECOND};
+use super::{Ending, Outbox, share::Slots, window::Destinations};
+use crate::{
+    backoff::RECONNECT,
+    message::{Micros, SECOND},
+};
 
 /// How long `--until-empty` waits for a server. The daemon waits for ever.
 pub const ONE_SHOT_PATIENCE: Micros = 30 * SECOND;

@@ -11,7 +11,6 @@
 //! for streams. The driver reports each `Event`, calls `advance`, carries
 //! out each `Action`, and sleeps until `next_deadline`.
 
-mod backoff;
 mod brokers;
 mod ending;
 mod events;
@@ -30,7 +29,6 @@ mod window;
 use std::collections::VecDeque;
 
 pub use self::{
-    backoff::{Backoff, RECONNECT},
     brokers::{Broker, Brokers, LinkHealth, LinkState},
     ending::{Load, Memory, ONE_SHOT_PATIENCE},
     events::{Action, Ending, Event, Settled},

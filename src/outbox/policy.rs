@@ -1,7 +1,7 @@
 //! The bounds and times that the machines work to.
 
-use super::Backoff;
 use crate::{
+    backoff::Backoff,
     config::Settings,
     message::{Micros, SECOND, micros},
 };
@@ -21,7 +21,7 @@ pub struct Policy {
     pub sweep_interval: Micros,
     pub shutdown_timeout: Micros,
     pub until_empty: bool,
-    /// It is one of many. It is told of notes, so it need not poll for them.
+    /// A watcher looks out for it. It is told of notes, so it need not poll for them.
     pub can_rest: bool,
     /// It shares the memory and the listener.
     pub is_one_of_many: bool,

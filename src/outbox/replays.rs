@@ -10,12 +10,15 @@ use std::collections::BTreeMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
-    Orders, Policy, RECONNECT,
+    Orders, Policy,
     reader::BEFORE_ALL,
     sink::{Manner, Offer, Sink},
     window::{BrokerSet, Flights, Lanes, Link, Queued},
 };
-use crate::message::{DestinationId, Failure, Key, LaneId, Micros, Outcome, Reason, Row, RowId, Scope, Server};
+use crate::{
+    backoff::RECONNECT,
+    message::{DestinationId, Failure, Key, LaneId, Micros, Outcome, Reason, Row, RowId, Scope, Server},
+};
 
 pub type ReplayNumber = i64;
 

@@ -5,8 +5,11 @@
 
 use std::collections::BTreeMap;
 
-use super::{Policy, RECONNECT, reader::Timer, window::Blame};
-use crate::message::{Failure, Key, LaneId, MILLISECOND, Micros, Reason, Row, RowId, Server, Ticket, Version, clipped};
+use super::{Policy, reader::Timer, window::Blame};
+use crate::{
+    backoff::retry_pause,
+    message::{Failure, Key, LaneId, MILLISECOND, Micros, Reason, Row, RowId, Server, Ticket, Version, clipped},
+};
 
 /// How long an outcome waits for others to share its statement.
 const LINGER: Micros = 20 * MILLISECOND;
@@ -174,8 +177,7 @@ impl Settler {
     pub fn write_failed(&mut self, now: Micros) {
         let write = self.underway.take().expect("a write is under way");
         if write.server == self.server {
-            self.write_at =
-                if self.failures == 0 { now } else { now + RECONNECT.after(self.failures, &mut self.random) };
+            self.write_at = now + retry_pause(self.failures, &mut self.random);
             self.failures += 1;
         }
         self.take_back(write.marks, write.records);

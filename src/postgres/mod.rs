@@ -28,7 +28,7 @@ pub use self::{
             remove::Chosen,
             replay::ReplayReport,
         },
-        survey::{Counts, FailureGroup, LATE_SECONDS, ShutReport, Survey},
+        survey::{CHEAPLY_COUNTED_ROWS, Counts, FailureGroup, LATE_SECONDS, ShutReport, Survey},
     },
     connection::{Address, Notice, Pool, Session, Wakeups, Wanted, is_about_the_statement, listen, probe_wakeups},
     inbox::QueueReport,

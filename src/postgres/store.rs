@@ -39,8 +39,7 @@ impl Shape {
     pub async fn open(session: &mut Session, settings: &Settings) -> Result<Self> {
         if settings.acts_on_inbox || !settings.table.is_adopted {
             check_schema(session, settings).await?;
-            let inbox =
-                settings.acts_on_inbox.then(|| Table::inbox(&settings.database.schema, settings.only_queue.clone()));
+            let inbox = settings.acts_on_inbox.then(|| Table::inbox(&settings.database.schema));
             return Self::read(session, inbox.as_ref().unwrap_or(&settings.table)).await;
         }
         // What is wrong with an adopted table comes first, as `migrate` would stop at it too.
@@ -115,14 +114,6 @@ impl Store {
             Some((problem, cure)) => bail!(SettingsError(vec![format!("table.position: {problem}; {cure}")])),
             None => Ok(()),
         }
-    }
-
-    pub fn shape(&self) -> &Shape {
-        &self.shape
-    }
-
-    pub fn session(&mut self) -> &mut Session {
-        &mut self.session
     }
 
     /// Extends the deadline for a statement that carries this much, until the caller sets it back.

@@ -5,6 +5,7 @@ mod driver;
 mod inbox;
 mod link;
 mod outbox;
+mod pruning;
 mod shared;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
@@ -23,9 +24,10 @@ use self::{
     shared::{Note, Shared},
 };
 use crate::{
+    backoff::retry_pause,
     config::{MAX_WITH_STREAMS, Settings, SettingsError},
     message::{Micros, duration, micros},
-    outbox::{ONE_SHOT_PATIENCE, RECONNECT},
+    outbox::ONE_SHOT_PATIENCE,
     postgres::{SchemaError, Store},
     telemetry::{Telemetry, traces::Traces},
 };
@@ -146,7 +148,7 @@ impl Signals {
 }
 
 fn reconnect_pause(failures: u32) -> Duration {
-    duration(if failures == 0 { 0 } else { RECONNECT.after(failures, &mut fastrand::Rng::new()) })
+    duration(retry_pause(failures, &mut fastrand::Rng::new()))
 }
 
 fn gave_up(telemetry: &Telemetry) -> String {

@@ -12,8 +12,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 pub use self::members::{Claim, Member};
 use crate::{
+    backoff::RECONNECT,
     message::{MILLISECOND, Micros, SECOND},
-    outbox::{Load, RECONNECT},
+    outbox::Load,
 };
 
 const MAX_AWAKE: usize = 64;

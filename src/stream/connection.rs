@@ -15,7 +15,7 @@ use tokio::{net::TcpStream, time::timeout};
 
 use crate::{
     config::{BrokerNode, Settings},
-    socket::Socket,
+    socket::{Socket, dial},
 };
 
 /// Requests go one at a time, so they need no numbers of their own.
@@ -43,10 +43,7 @@ pub struct Frame {
 
 impl Connection {
     pub async fn open(settings: &Settings, node: &BrokerNode) -> Result<Self> {
-        let limit = settings.main_broker().timeout;
-        let opened = timeout(limit, Self::handshake(settings, node)).await;
-        let opened = opened.unwrap_or_else(|_| Err(anyhow!("no answer within {limit:?}")));
-        opened.with_context(|| format!("cannot connect to the stream port at {}:{}", node.host, node.port))
+        dial("the stream port", node, settings.main_broker().timeout, Self::handshake(settings, node)).await
     }
 
     async fn handshake(settings: &Settings, node: &BrokerNode) -> Result<Self> {

@@ -6,7 +6,7 @@ use std::io::Write;
 use lapin::types::AMQPValue;
 
 use crate::{
-    amqp::{APP_ID_PREFIX, headers_of, key_header},
+    amqp::{APP_ID_PREFIX, PERSISTENT, headers_of, key_header},
     config,
     message::{MILLISECOND, Row, clipped},
 };
@@ -30,8 +30,6 @@ const SYMBOL: u8 = 0xa3;
 const WIDE: u8 = 0x10;
 const LIST: u8 = 0xd0;
 const MAP: u8 = 0xd1;
-
-const PERSISTENT: u8 = 2;
 
 /// The error names the field at fault.
 pub fn encode(row: &Row, broker: &config::Broker, output: &mut Vec<u8>) -> Result<(), String> {

@@ -1,10 +1,10 @@
 //! What is known of each queue's intake. The settings name the queues, so their labels are bounded.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use prometheus::{GaugeVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
 
-use super::{Telemetry, metrics::register};
+use super::{Telemetry, metrics::register, reporters::note_error};
 use crate::postgres::QueueReport;
 
 /// A job of an intake that can be failing. The worst comes first.
@@ -71,35 +71,44 @@ impl InboxMetrics {
             is_alone: register(registry, IntGauge::new("outbox_inbox_only", "1 if this process runs no outbox")),
         }
     }
+}
 
-    pub fn stored(&self, queue: &str, rows: u64, copies: u64) {
-        self.received.with_label_values(&[queue]).inc_by(rows);
-        self.copies.with_label_values(&[queue]).inc_by(copies);
-    }
+pub struct QueueReporter {
+    /// As logs and metrics name it.
+    pub queue: String,
+    pub telemetry: Arc<Telemetry>,
 }
 
 impl Telemetry {
-    pub fn inbox_report<T>(&self, queue: &str, job: InboxJob, result: anyhow::Result<T>) -> Option<T> {
-        let mut board = self.board();
-        let error = result.as_ref().err().map(|error| format!("{error:#}"));
-        if let Some(error) = error.as_ref().filter(|error| board.throttle.admits(error)) {
+    pub fn add_queue(self: &Arc<Self>, queue: String) -> QueueReporter {
+        QueueReporter { queue, telemetry: self.clone() }
+    }
+}
+
+impl QueueReporter {
+    pub fn report<T>(&self, job: InboxJob, result: anyhow::Result<T>) -> Option<T> {
+        let (queue, mut board) = (&self.queue, self.telemetry.board());
+        let error = note_error(&mut board.inbox.entry(queue.clone()).or_default().errors, job, &result);
+        if let Some(error) = error.filter(|error| board.throttle.admits(error)) {
             tracing::error!(queue, ?job, error, "the intake is failing; it keeps trying");
         }
-        let errors = &mut board.inbox.entry(queue.into()).or_default().errors;
-        match error {
-            Some(error) => errors.insert(job, error),
-            None => errors.remove(&job),
-        };
         result.ok()
     }
 
-    pub fn inbox_problem(&self, queue: &str) -> Option<String> {
-        self.board().inbox.get(queue).filter(|known| !known.errors.contains_key(&InboxJob::Leasing))?.problem()
+    pub fn problem(&self) -> Option<String> {
+        let board = self.telemetry.board();
+        board.inbox.get(&self.queue).filter(|known| !known.errors.contains_key(&InboxJob::Leasing))?.problem()
+    }
+
+    pub fn stored(&self, rows: u64, copies: u64) {
+        let metrics = &self.telemetry.metrics.inbox;
+        metrics.received.with_label_values(&[&self.queue]).inc_by(rows);
+        metrics.copies.with_label_values(&[&self.queue]).inc_by(copies);
     }
 
     /// `hindrance` is why the owner does not take the queue, though nothing fails.
-    pub fn intake(&self, queue: &str, is_owner: bool, is_taking: bool, hindrance: Option<String>) {
-        let (mut board, metrics) = (self.board(), &self.metrics.inbox);
+    pub fn intake(&self, is_owner: bool, is_taking: bool, hindrance: Option<String>) {
+        let (queue, mut board, metrics) = (&*self.queue, self.telemetry.board(), &self.telemetry.metrics.inbox);
         let is_news = board.inbox.get(queue).is_none_or(|known| known.hindrance != hindrance);
         if let Some(hindrance) = hindrance.as_ref().filter(|hindrance| is_news && board.throttle.admits(hindrance)) {
             tracing::warn!(queue, "{hindrance}");
@@ -114,20 +123,20 @@ impl Telemetry {
                     metrics.oldest_age.remove_label_values(&[queue]).and(metrics.paused.remove_label_values(&[queue]));
             }
         }
-        metrics.stored(queue, 0, 0);
+        self.stored(0, 0);
         metrics
             .taking
             .with_label_values(&[queue])
             .set((is_taking && !known.errors.contains_key(&InboxJob::Storing)).into());
     }
 
-    pub fn queue_surveyed(&self, queue: &str, report: QueueReport) {
-        let metrics = &self.metrics.inbox;
+    pub fn surveyed(&self, report: QueueReport) {
+        let (queue, metrics) = (&*self.queue, &self.telemetry.metrics.inbox);
         for (state, rows) in report.by_state() {
             metrics.messages.with_label_values(&[queue, state]).set(rows as i64);
         }
         metrics.oldest_age.with_label_values(&[queue]).set(report.oldest_age_seconds.unwrap_or(0.0));
         metrics.paused.with_label_values(&[queue]).set(report.is_paused.into());
-        self.board().inbox.entry(queue.into()).or_default().survey = Some(report);
+        self.telemetry.board().inbox.entry(queue.into()).or_default().survey = Some(report);
     }
 }

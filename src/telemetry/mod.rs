@@ -18,7 +18,7 @@ use std::{
 use self::{board::Sample, metrics::Metrics, throttle::Throttle};
 pub use self::{
     board::{Board, DatabaseId, Duty, Job, LinkId, OutboxBoard, ReplicaReport},
-    inbox::{InboxJob, QueueBoard},
+    inbox::{InboxJob, QueueBoard, QueueReporter},
     reporters::{DatabaseReporter, LinkReporter, Reporter},
 };
 

@@ -1,6 +1,7 @@
 //! How a link, a database and an outbox each write on the board and in the log.
 
 use std::{
+    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -118,16 +119,12 @@ impl LinkReporter {
 impl DatabaseReporter {
     pub fn report<T>(&self, job: Job, result: anyhow::Result<T>) -> Option<T> {
         let mut board = self.telemetry.board();
-        let error = result.as_ref().err().map(|error| format!("{error:#}"));
+        let error = note_error(&mut board.databases[self.id].errors, job, &result);
         // Another job that waits for the same server has said so.
         let is_echo = board.lone().is_some_and(|outbox| outbox.errors.contains_key(&Job::Database));
-        if let Some(error) = error.as_ref().filter(|error| !is_echo && board.throttle.admits(error)) {
+        if let Some(error) = error.filter(|error| !is_echo && board.throttle.admits(error)) {
             tracing::error!(?job, error, "failing; the relay keeps trying");
         }
-        match error {
-            Some(error) => board.databases[self.id].errors.insert(job, error),
-            None => board.databases[self.id].errors.remove(&job),
-        };
         result.ok()
     }
 
@@ -284,4 +281,16 @@ impl Reporter {
             );
         }
     }
+}
+
+/// Keeps the job's error until it works again, and returns it.
+pub(super) fn note_error<J: Ord, T>(
+    errors: &mut BTreeMap<J, String>,
+    job: J,
+    result: &anyhow::Result<T>,
+) -> Option<String> {
+    let error = result.as_ref().err().map(|error| format!("{error:#}"));
+    errors.remove(&job);
+    errors.extend(error.clone().map(|error| (job, error)));
+    error
 }

@@ -14,7 +14,7 @@ use tokio::{net::TcpStream, time::timeout};
 use crate::{
     config::{self, BrokerNode, ENCODING_HINT},
     inbox::Delivery,
-    socket::Socket,
+    socket::{Socket, dial},
 };
 
 /// The broker drops a frozen consumer after three of these, which must come before its lease ends.
@@ -72,10 +72,7 @@ impl Consumer {
             };
             consumer.log_in(&node, name).await.map(|()| consumer)
         };
-        let opened = timeout(broker.timeout, opening)
-            .await
-            .unwrap_or_else(|_| Err(anyhow!("no answer within {:?}", broker.timeout)));
-        opened.with_context(|| format!("cannot connect to the broker at {}:{}", node.host, node.port))
+        dial("the broker", &node, broker.timeout, opening).await
     }
 
     async fn log_in(&mut self, node: &BrokerNode, name: &str) -> Result<()> {

@@ -19,7 +19,7 @@ use crate::{
 pub const DEFAULT_FRAME_MAX: usize = 131_072;
 /// `app_id` names the row inside a returned message. No column sets it, so no row can forge it.
 pub const APP_ID_PREFIX: &str = "outbox-relay:";
-const PERSISTENT: u8 = 2;
+pub const PERSISTENT: u8 = 2;
 /// The frame's own 8 bytes, then the class, the weight and the body's size.
 const HEADER_FRAME_OVERHEAD: usize = 20;
 

@@ -53,7 +53,7 @@ async fn check_outbox(
         format!(
             "up to date; {} {}",
             if settings.acts_on_inbox { "filling" } else { "relaying" },
-            store.shape().full_name
+            store.shape.full_name
         ),
     );
 
@@ -64,8 +64,8 @@ async fn check_outbox(
         return None;
     }
 
-    let shape = store.shape().clone();
-    let steps = findings.passed("indexes", missing_steps(store.session(), settings, &shape).await, cure)?;
+    let shape = store.shape.clone();
+    let steps = findings.passed("indexes", missing_steps(&mut store.session, settings, &shape).await, cure)?;
     let missing: Vec<_> = steps.iter().filter(|step| !step.is_transaction).collect();
     for step in &missing {
         let by_hand = || step.statements.join("; ");
@@ -221,9 +221,9 @@ fn check_table(findings: &mut Findings, settings: &Settings, health: &Health) {
 }
 
 async fn check_order(findings: &mut Findings, store: &mut Store, role: &str) {
-    let shape = store.shape().clone();
+    let shape = store.shape.clone();
     let sequence = shape.position().and_then(|column| column.sequence.as_deref()).unwrap_or_default();
-    match findings.passed("order", shape.disorder(store.session()).await, "mend the cause that is named") {
+    match findings.passed("order", shape.disorder(&mut store.session).await, "mend the cause that is named") {
         Some(Some((problem, cure))) => findings.add(Level::Fault, "order", problem, cure),
         Some(None) if !shape.may_read_sequence => {
             let finding =

@@ -17,7 +17,7 @@ pub async fn check_bodies(findings: &mut Findings, store: &mut Store) {
     };
     let body = &shape.table.columns[key];
     // A row on which the expression fails is another check's business.
-    let Ok(bodies) = Bodies::sampled(store.session(), &shape.full_name, body).await else { return };
+    let Ok(bodies) = Bodies::sampled(&mut store.session, &shape.full_name, body).await else { return };
     if bodies.are_large_objects && shape.table.is_adopted {
         let cure = format!("set table.columns.{key} = {:?}", Bodies::large_object(body, "text"));
         findings.add(Level::Fault, "bodies", "each is the number of a large object, and would be sent as digits", cure);

@@ -5,7 +5,7 @@ use crate::{
     cli::{output, rows::replay::problem_of},
     message::Reason,
     outbox::share::Replica,
-    postgres::{FailureGroup, ShutReport, Store, Survey},
+    postgres::{CHEAPLY_COUNTED_ROWS, FailureGroup, ShutReport, Store, Survey},
 };
 
 fn check_replicas(findings: &mut Findings, survey: &Survey) {
@@ -58,8 +58,10 @@ fn check_replicas(findings: &mut Findings, survey: &Survey) {
 }
 
 pub async fn check_rows(findings: &mut Findings, store: &mut Store) {
-    let looked =
-        async { Ok((store.first_page(100).await?, store.survey(5_000).await?, store.replicas().await?)) }.await;
+    let looked = async {
+        Ok((store.first_page(100).await?, store.survey(CHEAPLY_COUNTED_ROWS).await?, store.replicas().await?))
+    }
+    .await;
     let Some((_, survey, replicas)) = findings.passed("rows", looked, "mend the cause that is named") else { return };
     let survey = Survey { replicas, ..survey };
     check_replicas(findings, &survey);

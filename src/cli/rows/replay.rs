@@ -154,7 +154,7 @@ async fn start(store: &mut Store, arguments: Arguments) -> Result<()> {
     else {
         return output::report_change(format, false, "replayed", 0);
     };
-    if !store.shape().positions_are_indexed() {
+    if !store.shape.positions_are_indexed() {
         output::remark("On a large table this is slow until `outbox-relay migrate --index position` has run.");
     }
     if store.replicas().await?.is_empty() {

@@ -12,15 +12,14 @@ use crate::{
         output::{self, Format, print, shortened, table},
         rows::replay::problem_of,
     },
-    postgres::{Counts, Tour},
+    postgres::{CHEAPLY_COUNTED_ROWS, Counts, Tour},
 };
 
-const EXACTLY_COUNTED_ROWS: usize = 5_000;
 const LISTED: usize = 30;
 
 pub async fn execute(outboxes: &Outboxes, format: Format) -> Result<()> {
     let look = async |tour: &mut Tour, settings: &_| {
-        tour.visit(settings, async |store| Status::of(store, EXACTLY_COUNTED_ROWS).await).await
+        tour.visit(settings, async |store| Status::of(store, CHEAPLY_COUNTED_ROWS).await).await
     };
     let mut answers = outboxes.ask(Tour::impatient(), look).await;
     answers.sort_by_cached_key(|answer| {

@@ -6,8 +6,11 @@
 pub mod share;
 
 use self::share::{Replica, Slots};
-use super::{Orders, Policy, RECONNECT};
-use crate::message::{MILLISECOND, Micros, SECOND, Server};
+use super::{Orders, Policy};
+use crate::{
+    backoff::retry_pause,
+    message::{MILLISECOND, Micros, SECOND, Server},
+};
 
 pub const LEASE: Micros = 4 * SECOND;
 const OWNER_BEAT: Micros = SECOND;
@@ -187,8 +190,7 @@ impl Lease {
         let asked_at = self.asked_at.take().expect("a call is under way");
         let Some((_, wanted)) = self.last_call else { return self.phase = Phase::Left };
         let Some(Renewal { roster, server, .. }) = renewal else {
-            self.beat_at =
-                if self.failures == 0 { now } else { now + RECONNECT.after(self.failures, &mut self.random) };
+            self.beat_at = now + retry_pause(self.failures, &mut self.random);
             return self.failures += 1;
         };
         self.share = share::share_of(roster, self.id);

@@ -22,8 +22,11 @@ pub use self::{
     request::{Choice, Found, Hint, Hints, Page, Read, Refill, Reply, Standing, Sweep},
     timers::Timer,
 };
-use super::{Policy, RECONNECT, settler::Release, share::Slots, window::Until};
-use crate::message::{Key, LaneId, Micros, Row, RowId, Ticket, Version};
+use super::{Policy, settler::Release, share::Slots, window::Until};
+use crate::{
+    backoff::RECONNECT,
+    message::{Key, LaneId, Micros, Row, RowId, Ticket, Version},
+};
 
 /// What a read has brought to light.
 pub enum Finding {

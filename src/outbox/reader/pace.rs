@@ -2,8 +2,9 @@
 
 use super::request::{Hints, Page};
 use crate::{
+    backoff::retry_pause,
     message::{MILLISECOND, Micros},
-    outbox::{Policy, RECONNECT},
+    outbox::Policy,
 };
 
 /// A gated notification can be skipped, so polls follow any activity: after 1 ms, then 2, 4, ...
@@ -86,7 +87,7 @@ impl Pace {
     }
 
     pub fn failed(&mut self, now: Micros, random: &mut fastrand::Rng) {
-        self.resume_at = if self.failures == 0 { now } else { now + RECONNECT.after(self.failures, random) };
+        self.resume_at = now + retry_pause(self.failures, random);
         self.failures += 1;
     }
 

@@ -16,8 +16,11 @@ use self::{
     table::{Stored, Table},
     wire::PARTNER_EXCHANGE,
 };
-use super::{Backoff, Policy};
-use crate::message::{MILLISECOND, Micros, SECOND};
+use super::Policy;
+use crate::{
+    backoff::Backoff,
+    message::{MILLISECOND, Micros, SECOND},
+};
 
 /// Each replica's clock is unrelated to the database's.
 const DATABASE_EPOCH: Micros = 1_000_000 * SECOND;

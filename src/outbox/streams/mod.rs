@@ -22,12 +22,15 @@ pub use self::request::{
 };
 use self::target::Target;
 use super::{
-    Orders, Policy, RECONNECT,
+    Orders, Policy,
     lease::Tenure,
     settler::Progress,
     sink::{Manner, Offer, Sink},
 };
-use crate::message::{Failure, MAX_KEY_BYTES, Micros, Outcome, Reason, Row, RowId, Shut, Track};
+use crate::{
+    backoff::RECONNECT,
+    message::{Failure, MAX_KEY_BYTES, Micros, Outcome, Reason, Row, RowId, Shut, Track},
+};
 
 /// What RabbitMQ's Rust and Node clients hash a key with, to pick a super stream's partition.
 const PARTITION_SEED: u32 = 104_729;
@@ -113,9 +116,9 @@ impl Streams {
     /// An exchange that only shares its name with a stream is an exchange like any other.
     pub fn assign_track(&self, row: &mut Row) {
         let message = &row.message;
-        let is_for = |listed: &Listed| match message.exchange.as_str() {
-            "" => message.routing_key == listed.name,
-            exchange => exchange == listed.name && listed.layout != Some(Layout::Stream),
+        let is_for = |listed: &Listed| {
+            message.stream_name() == listed.name
+                && (message.exchange.is_empty() || listed.layout != Some(Layout::Stream))
         };
         row.track = self.listed.iter().position(is_for).map(|place| place as Track);
     }

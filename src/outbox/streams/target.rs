@@ -10,8 +10,9 @@ use super::{
     writer::Writer,
 };
 use crate::{
+    backoff::retry_pause,
     message::{MILLISECOND, Micros, Outcome, Row, RowId, Version},
-    outbox::{Page, Policy, RECONNECT, Standing, lease::Tenure},
+    outbox::{Page, Policy, Standing, lease::Tenure},
 };
 
 /// Promise 6 allows a second.
@@ -107,7 +108,7 @@ impl Target {
         let writer = std::mem::replace(&mut self.writer, Writer::new(String::new()));
         outputs.effects.extend(writer.unconfirmed().map(|id| Effect::Settled(id, Outcome::LinkFault)));
         outputs.order(Order::HangUp(std::mem::take(&mut self.link)));
-        let pause = if self.failures == 0 { 0 } else { RECONNECT.after(self.failures, &mut outputs.random) };
+        let pause = retry_pause(self.failures, &mut outputs.random);
         (self.state, self.failures) = (State::Resting { until: now + pause }, self.failures + 1);
     }
 

@@ -20,6 +20,8 @@ use crate::{
     },
 };
 
+/// As many rows as can be counted every few seconds, or for each of many outboxes.
+pub const CHEAPLY_COUNTED_ROWS: usize = 5_000;
 const SPANS: i128 = 100;
 const ROWS_A_SPAN: usize = 50;
 const MAX_FAILURES_COUNTED: usize = 500_000;

@@ -11,4 +11,4 @@ ON CONFLICT (queue) DO UPDATE SET
 WHERE old.owner = excluded.owner OR old.expires_at <= clock_timestamp()
 RETURNING is_paused, last_batch, bookmark, fruitless,
           CASE WHEN $7::int IS NULL THEN set_config('synchronous_commit', 'off', true)
-               WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'local', true) END
+               ELSE {commit_durably} END

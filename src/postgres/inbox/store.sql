@@ -33,4 +33,4 @@ WITH advanced AS (
 SELECT EXISTS (SELECT FROM advanced)
        OR EXISTS (SELECT FROM {schema}.inbox_queues WHERE queue = $1::text AND owner = $2::int8 AND last_batch = $3::int8 FOR SHARE),
        (SELECT count(*) FROM inserted),
-       CASE WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'local', true) END
+       {commit_durably}

@@ -56,7 +56,7 @@ impl Session {
         rows.iter().map(Fields::of).map(schema).collect()
     }
 
-    /// `None` for a sequence that is gone.
+    /// `None` for a sequence that is gone, or may not be read.
     pub async fn counters(&mut self, sequences: &[Oid]) -> Result<Vec<(Oid, Option<i64>)>> {
         let (statement, mut counters) = (Statement::plain(include_str!("counters.sql")), Vec::new());
         for batch in sequences.chunks(COUNTERS_AT_ONCE) {

@@ -12,6 +12,10 @@ use crate::{
 /// A larger body is read on its own, in pieces.
 const INLINE_BYTES: usize = 4 << 20;
 
+/// Has this commit wait for the log, even where the server is set not to.
+const COMMIT_DURABLY: &str =
+    "CASE WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'local', true) END";
+
 /// How a statement keeps one row's values from failing it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Care {
@@ -21,15 +25,16 @@ pub enum Care {
     RowByRow,
 }
 
-/// What fills the holes of the templates in `sql/`.
+/// What fills the holes of the templates.
 pub struct Sql<'a> {
     pub shape: &'a Shape,
+    pub settings: &'a Settings,
     care: Care,
     holes: HashMap<&'static str, String>,
 }
 
 impl<'a> Sql<'a> {
-    pub fn new(settings: &Settings, shape: &'a Shape, care: Care) -> Self {
+    pub fn new(settings: &'a Settings, shape: &'a Shape, care: Care) -> Self {
         let table = &shape.table;
         let mut holes: HashMap<_, _> =
             COLUMNS.into_iter().map(|column| (column, typed_column(shape, column))).collect();
@@ -68,6 +73,7 @@ impl<'a> Sql<'a> {
                 },
             ),
             ("server", SERVER.into()),
+            ("commit_durably", COMMIT_DURABLY.into()),
             ("is_withdrawn", if table.is_adopted || shape.is_of_published { "false".into() } else { is_withdrawn }),
             ("drawn", shape.drawn.clone()),
             ("stamp", shape.stamp()),
@@ -91,7 +97,7 @@ impl<'a> Sql<'a> {
             ("max_size", settings.relay.max_message_size.to_string()),
             ("inline_size", INLINE_BYTES.min(settings.relay.max_message_size).to_string()),
         ]);
-        let sql = Self { shape, care, holes };
+        let sql = Self { shape, settings, care, holes };
         if shape.is_of_published { sql.into_sent() } else { sql }
     }
 

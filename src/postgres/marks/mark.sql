@@ -13,5 +13,5 @@ WITH _marked AS (
 SELECT {server}, count(*) FILTER (WHERE NOT _is_still_pending),
        coalesce(array_agg(_id) FILTER (WHERE _is_still_pending), '{empty}') AS still_pending,
        CASE WHEN current_setting('outbox_relay.numbered', true) = 'on' THEN set_config('synchronous_commit', 'off', true)
-            WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'local', true) END
+            ELSE {commit_durably} END
 FROM _marked

@@ -32,4 +32,4 @@ WITH _recorded AS (
     RETURNING id
 )
 SELECT {server}, ARRAY(SELECT id FROM _recorded ORDER BY id),
-       CASE WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'local', true) END
+       {commit_durably}

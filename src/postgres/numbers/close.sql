@@ -9,5 +9,5 @@ WITH closed AS (
 )
 SELECT (SELECT bool_or(closed.history <> opened.history) IS TRUE FROM closed),
        ARRAY(SELECT name FROM closed), ARRAY(SELECT last FROM closed), ARRAY(SELECT settled FROM closed),
-       CASE WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'local', true) END
+       {commit_durably}
 FROM opened

@@ -22,4 +22,4 @@ WITH given AS MATERIALIZED (
     ))
 )
 SELECT ARRAY(SELECT name FROM open),
-       CASE WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'local', true) END
+       {commit_durably}

@@ -1,23 +1,23 @@
 //! Drives one queue's intake: one loop owns it and the consumer, and the database's work goes on beside that.
 
-use std::{cell::RefCell, future::pending, sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures_util::{FutureExt, future::LocalBoxFuture};
 use tokio::{
-    sync::{Mutex, Notify, watch},
+    sync::{Mutex, watch},
     time::{Instant, sleep, sleep_until},
 };
 
+use super::chores::{Backlog, Chores};
 use crate::{
     amqp::{Consumer, Incoming, declare_topology, next_token},
     config::Settings,
     inbox::{Action, Event, Finding, Intake, Limits, MAX_FRUITLESS, Request},
     message::micros,
-    outbox::BEFORE_ALL,
     postgres::Store,
-    relay::{Clock, outbox::housekeeping::EXACTLY_COUNTED_ROWS},
-    telemetry::{InboxJob, Telemetry},
+    relay::{Clock, TICK},
+    telemetry::{InboxJob, QueueReporter},
 };
 
 const PREFETCH: u16 = 2000;
@@ -26,46 +26,30 @@ const BATCH_BYTES: usize = 2 << 20;
 const PATIENCE_WITH_OTHERS: Duration = Duration::from_secs(15);
 /// The broker drops a connection that has gone silent within this time.
 const DROP_TIME: Duration = Duration::from_millis(3500);
-const SURVEY_INTERVAL: Duration = Duration::from_secs(5);
-const NUDGE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct QueueDriver {
     queue: String,
-    /// For logs and metrics.
-    label: String,
     settings: Arc<Settings>,
-    telemetry: Arc<Telemetry>,
+    reporter: QueueReporter,
     store: Mutex<Store>,
     is_owner: watch::Sender<bool>,
-    /// The unprocessed rows as last counted, and those stored since. `None` until they are counted.
-    backlog: RefCell<Option<u64>>,
-    wants_count: Notify,
-    has_counted: Notify,
+    backlog: Backlog,
 }
 
 impl QueueDriver {
     /// `store` is of this queue's rows.
-    pub fn new(queue: String, store: Store, telemetry: Arc<Telemetry>) -> Self {
-        let (backlog, wants_count, has_counted) = Default::default();
+    pub fn new(queue: String, store: Store, reporter: QueueReporter) -> Self {
         let (settings, is_owner) = (store.settings.clone(), watch::Sender::new(false));
-        Self {
-            label: settings.queue_label(&queue),
-            queue,
-            settings,
-            telemetry,
-            store: store.into(),
-            is_owner,
-            backlog,
-            wants_count,
-            has_counted,
-        }
+        Self { queue, settings, reporter, store: store.into(), is_owner, backlog: Backlog::default() }
     }
 
     /// Each change of `stop` is a signal.
     pub async fn run(&self, clock: Clock, seed: u64, stop: watch::Receiver<()>) {
+        let Self { queue, settings, reporter, store, is_owner, backlog } = self;
+        let chores = Chores { queue, settings, store, reporter, backlog, is_owner: is_owner.subscribe() };
         tokio::select! {
             () = self.drive(clock, seed, stop) => {}
-            _ = async { tokio::join!(self.keep_counting(), self.keep_nudging(), self.keep_tidying()) } => {}
+            () = chores.run() => {}
         }
     }
 
@@ -94,8 +78,7 @@ impl QueueDriver {
                     (Action::Consume { prefetch, from }, Some(consumer)) => {
                         let subscribed = consumer.consume(prefetch, from).await;
                         let was_refused = matches!(subscribed, Ok(Err(_)));
-                        let outcome =
-                            self.telemetry.inbox_report(&self.label, InboxJob::Consuming, subscribed.flatten());
+                        let outcome = self.reporter.report(InboxJob::Consuming, subscribed.flatten());
                         events.extend(outcome.is_none().then_some(Event::Disconnected { was_refused }));
                     }
                     (Action::Cancel, Some(consumer)) => consumer.cancel(),
@@ -108,12 +91,15 @@ impl QueueDriver {
                     }
                     (Action::Tell(Finding::Gap), _) => {
                         tracing::error!(
-                            queue = self.label,
+                            queue = self.reporter.queue,
                             "the stream's retention has removed messages that were not read"
                         );
                     }
                     (Action::Tell(_), _) => {
-                        tracing::warn!(queue = self.label, "the stream was made anew, and is read from its start")
+                        tracing::warn!(
+                            queue = self.reporter.queue,
+                            "the stream was made anew, and is read from its start"
+                        )
                     }
                     (Action::Exit, _) => return,
                     (_, None) => {}
@@ -132,9 +118,8 @@ impl QueueDriver {
                     None => pending().await,
                 }
             };
-            let alarm = sleep_until(
-                intake.next_deadline(now).map_or_else(|| Instant::now() + NUDGE_INTERVAL, |at| clock.instant(at)),
-            );
+            let alarm =
+                sleep_until(intake.next_deadline(now).map_or_else(|| Instant::now() + TICK, |at| clock.instant(at)));
             let failure = tokio::select! {
                 received = receiving => received.err(),
                 event = &mut asking => {
@@ -159,11 +144,11 @@ impl QueueDriver {
                     events.push(Event::Stop);
                     None
                 }
-                () = self.has_counted.notified() => None,
+                () = self.backlog.has_counted.notified() => None,
                 () = alarm => None,
             };
             if let Some(error) = failure {
-                self.telemetry.inbox_report::<()>(&self.label, InboxJob::Consuming, Err(error));
+                self.reporter.report::<()>(InboxJob::Consuming, Err(error));
                 events.push(Event::Disconnected { was_refused: false });
             }
         }
@@ -173,7 +158,7 @@ impl QueueDriver {
     async fn connect(&self, turn: usize, is_stream: bool, has_lost_deliveries: bool) -> Result<Consumer> {
         let (broker, name, began) = (self.settings.main_broker(), &self.settings.relay.name, Instant::now());
         if self.settings.acts_on_inbox {
-            self.telemetry.log_refusals(&declare_topology(broker, name, turn).await?);
+            self.reporter.telemetry.log_refusals(&declare_topology(broker, name, turn).await?);
         }
         let mut consumer = Consumer::open(broker, name, turn, &self.queue).await?;
         while match consumer.other_consumers().await? {
@@ -183,9 +168,9 @@ impl QueueDriver {
         } {
             sleep(Duration::from_millis(100)).await;
         }
-        if began.elapsed() >= PATIENCE_WITH_OTHERS && self.telemetry.should_log("another consumer") {
+        if began.elapsed() >= PATIENCE_WITH_OTHERS && self.reporter.telemetry.should_log("another consumer") {
             tracing::warn!(
-                queue = self.label,
+                queue = self.reporter.queue,
                 "another consumer shares the queue; unless it is a stream, the inbox gets only a part of it"
             );
         }
@@ -196,16 +181,15 @@ impl QueueDriver {
         let (mut store, queue) = (self.store.lock().await, &self.queue);
         match request {
             Request::Renew(claim) => {
-                let renewal =
-                    store.renew_queue(queue, claim, self.telemetry.inbox_problem(&self.label).as_deref()).await;
-                Event::Renewed(self.telemetry.inbox_report(&self.label, InboxJob::Leasing, renewal))
+                let renewal = store.renew_queue(queue, claim, self.reporter.problem().as_deref()).await;
+                Event::Renewed(self.reporter.report(InboxJob::Leasing, renewal))
             }
             Request::Store { owner, number, bookmark, deliveries } => {
                 let stored = store.store(queue, owner, number, bookmark, &deliveries).await;
-                let stored = self.telemetry.inbox_report(&self.label, InboxJob::Storing, stored);
+                let stored = self.reporter.report(InboxJob::Storing, stored);
                 if let Some(rows) = stored.flatten() {
-                    self.telemetry.metrics.inbox.stored(&self.label, rows, deliveries.len() as u64 - rows);
-                    self.backlog.borrow_mut().iter_mut().for_each(|backlog| *backlog += rows);
+                    self.reporter.stored(rows, deliveries.len() as u64 - rows);
+                    self.backlog.rows.update(|backlog| Some(backlog? + rows));
                     // If this fails, the next nudge does as well.
                     let _ = store.wake_workers(queue).await;
                 }
@@ -218,9 +202,9 @@ impl QueueDriver {
     fn is_full(&self, was_full: bool) -> bool {
         let most = self.settings.inbox.max_backlog;
         let is_full =
-            self.backlog.borrow().is_none_or(|backlog| backlog >= if was_full { most - most / 10 } else { most });
+            self.backlog.rows.get().is_none_or(|backlog| backlog >= if was_full { most - most / 10 } else { most });
         if is_full {
-            self.wants_count.notify_one();
+            self.backlog.wants_count.notify_one();
         }
         is_full
     }
@@ -231,11 +215,11 @@ impl QueueDriver {
             .send_if_modified(|is_owner| std::mem::replace(is_owner, intake.is_owner()) != intake.is_owner())
         {
             tracing::info!(
-                queue = self.label,
+                queue = self.reporter.queue,
                 "{}",
                 if intake.is_owner() { "taking the queue" } else { "standing by for the queue" }
             );
-            self.backlog.take();
+            self.backlog.rows.take();
         }
         let hindrance = if intake.is_halted() {
             Some(format!(
@@ -244,65 +228,10 @@ impl QueueDriver {
             ))
         } else {
             let most = self.settings.inbox.max_backlog;
-            (is_full && self.backlog.borrow().is_some()).then(|| {
+            (is_full && self.backlog.rows.get().is_some()).then(|| {
                 format!("the inbox has inbox.max_backlog ({most}) unprocessed rows, so the rest wait in the queue")
             })
         };
-        self.telemetry.intake(&self.label, intake.is_owner(), intake.is_taking(), hindrance);
-    }
-
-    async fn keep_counting(&self) {
-        while self.is_ours().await {
-            let mut store = self.store.lock().await;
-            let started = Instant::now();
-            let counted = store.survey_queues(Some(&self.queue), EXACTLY_COUNTED_ROWS).await;
-            if let Some(report) = self
-                .telemetry
-                .inbox_report(&self.label, InboxJob::Counting, counted)
-                .and_then(|mut reports| reports.pop())
-            {
-                self.backlog.replace(Some(report.backlog()));
-                self.telemetry.queue_surveyed(&self.label, report);
-                self.has_counted.notify_one();
-            }
-            drop(store);
-            let took = started.elapsed();
-            sleep((took * 10).max(Duration::from_millis(100))).await;
-            let _ = tokio::time::timeout(SURVEY_INTERVAL.max(took * 40), self.wants_count.notified()).await;
-        }
-    }
-
-    async fn keep_nudging(&self) {
-        while self.is_ours().await {
-            let nudged = self.store.lock().await.nudge_workers(&self.queue).await;
-            self.telemetry.inbox_report(&self.label, InboxJob::Waking, nudged);
-            sleep(NUDGE_INTERVAL).await;
-        }
-    }
-
-    async fn keep_tidying(&self) {
-        while self.is_ours().await {
-            let started = Instant::now();
-            self.telemetry.inbox_report(&self.label, InboxJob::Tidying, self.tidy().await);
-            sleep(self.settings.relay.sweep_interval.max(started.elapsed())).await;
-        }
-    }
-
-    async fn tidy(&self) -> Result<()> {
-        self.store.lock().await.sweep_queue(&self.queue).await?;
-        let mut next = Some(BEFORE_ALL);
-        while let Some((after, keep)) = next.zip(self.settings.inbox.keep) {
-            let (mut store, started) = (self.store.lock().await, Instant::now());
-            let (last, deleted) = store.prune(after, keep).await?;
-            drop(store);
-            self.telemetry.metrics.inbox.pruned.inc_by(deleted);
-            next = last;
-            sleep(started.elapsed() * 2).await;
-        }
-        Ok(())
-    }
-
-    async fn is_ours(&self) -> bool {
-        self.is_owner.subscribe().wait_for(|&is_owner| is_owner).await.is_ok()
+        self.reporter.intake(intake.is_owner(), intake.is_taking(), hindrance);
     }
 }

@@ -1,5 +1,6 @@
 //! Runs the intakes on a thread of their own, so that nothing else can make them miss a heartbeat.
 
+mod chores;
 mod intake;
 
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use super::{Clock, random_seed, reconnect_pause};
 use crate::{
     config::Settings,
     postgres::Store,
-    telemetry::{InboxJob, Telemetry},
+    telemetry::{InboxJob, QueueReporter, Telemetry},
 };
 
 #[derive(Default)]
@@ -38,12 +39,12 @@ impl Inbox {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         std::thread::Builder::new().name("inbox".into()).spawn(move || {
             let drive = async |(settings, queue, seed): (Arc<Settings>, String, _)| {
-                let mut stop = stop.clone();
+                let (mut stop, reporter) = (stop.clone(), telemetry.add_queue(settings.queue_label(&queue)));
                 let store = tokio::select! {
-                    store = open(&settings, &queue, &telemetry) => store,
+                    store = open(&settings, &queue, &reporter) => store,
                     _ = stop.changed() => return,
                 };
-                QueueDriver::new(queue, store, telemetry.clone()).run(clock, seed, stop).await
+                QueueDriver::new(queue, store, reporter).run(clock, seed, stop).await
             };
             runtime.block_on(join_all(parts.into_iter().map(drive)));
             let _ = end.send(());
@@ -70,12 +71,12 @@ impl Inbox {
     }
 }
 
-async fn open(settings: &Arc<Settings>, queue: &str, telemetry: &Telemetry) -> Store {
+async fn open(settings: &Arc<Settings>, queue: &str, reporter: &QueueReporter) -> Store {
     let mut failures = 0;
     loop {
         sleep(reconnect_pause(failures)).await;
         let opened = Store::of_queue(settings.clone(), queue).await;
-        match telemetry.inbox_report(&settings.queue_label(queue), InboxJob::Leasing, opened) {
+        match reporter.report(InboxJob::Leasing, opened) {
             Some(store) => return store,
             None => failures += 1,
         }

@@ -14,13 +14,13 @@ use crate::{
         BEFORE_ALL,
         share::{FIRST_SLOT, Slots},
     },
-    postgres::Store,
+    postgres::{CHEAPLY_COUNTED_ROWS, Store},
+    relay::pruning::prune,
     telemetry::Job,
 };
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(5);
 const ONE_SHOT_SURVEY_INTERVAL: Duration = Duration::from_millis(200);
-pub const EXACTLY_COUNTED_ROWS: usize = 5_000;
 const PRUNE_INTERVAL: Duration = Duration::from_secs(30);
 /// One of many outboxes is tidied and pruned, and glanced at while it rests, this many times less often.
 pub const RARER: u32 = 10;
@@ -59,7 +59,7 @@ impl Housekeeping {
             }
             let Some(calls) = self.is_called(answered, is_ours).await else { return };
             Box::pin(self.desk.save_refusals(Kind::Chore)).await;
-            let (survey, took) = self.step(async |store| store.survey(EXACTLY_COUNTED_ROWS).await).await;
+            let (survey, took) = self.step(async |store| store.survey(CHEAPLY_COUNTED_ROWS).await).await;
             let survey = reporter.report(Job::Counting, survey);
             answered = survey.is_some().then_some(calls);
             survey.iter().for_each(|survey| counted(survey.sendable));
@@ -101,27 +101,15 @@ impl Housekeeping {
 
     async fn keep_pruning(&self) {
         let (Some(keep), mut answered) = (self.desk.settings.retention, None) else { return };
+        let reporter = &self.desk.reporter;
         while let Some(calls) = self.is_called(answered, has_first_slot).await {
-            let fruitless = self.desk.reporter.report(Job::Pruning, self.prune(keep).await);
-            answered = fruitless.map(|_| calls);
+            let is_ours = || has_first_slot(self.charge.borrow().slots);
+            let page = async |after| self.step(async |store| store.prune(after, keep).await).await;
+            let pause = reporter.report(Job::Pruning, prune(&reporter.telemetry.metrics.pruned, is_ours, page).await);
+            answered = pause.map(|_| calls);
             let interval = (PRUNE_INTERVAL * self.rarity(answered)).min(keep.max(Duration::from_secs(1)));
-            // Old unpublished rows are walked over by every pass, so a pass that met many comes rarely.
-            sleep(interval.max(fruitless.unwrap_or_default() * 100)).await;
+            sleep(interval.max(pause.unwrap_or_default())).await;
         }
-    }
-
-    /// Returns the time spent on pages that had nothing to delete.
-    async fn prune(&self, keep: Duration) -> Result<Duration> {
-        let (mut next, mut fruitless) = (Some(BEFORE_ALL), Duration::ZERO);
-        while let Some(after) = next.filter(|_| has_first_slot(self.charge.borrow().slots)) {
-            let (page, took) = self.step(async |store| store.prune(after, keep).await).await;
-            let (last, deleted) = page?;
-            self.desk.reporter.telemetry.metrics.pruned.inc_by(deleted);
-            fruitless += if deleted == 0 { took } else { Duration::ZERO };
-            next = last;
-            sleep(took * 2).await;
-        }
-        Ok(fruitless)
     }
 
     /// Waits until a chore is due that was last done for the call `answered`. `None` once the outbox is gone.

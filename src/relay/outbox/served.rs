@@ -63,7 +63,7 @@ impl Served {
         }
     }
 
-    /// Although it has no lease.
+    /// Has its chores done once, although it has no lease.
     pub fn count(&self) {
         self.charge.send_modify(|charge| (charge.slots, charge.calls) = (Slots::MAX, charge.calls + 1));
     }

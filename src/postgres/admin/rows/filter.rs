@@ -50,7 +50,7 @@ impl RowFilter {
         };
         let plain = [
             self.ids.clone().map(|ids| format!("{position} = ANY({}::int8[])", Literal::array(ids).0)),
-            text(&sql.shape.table.only_queue).map(|queue| format!("queue = {queue}")),
+            text(&sql.settings.only_queue).map(|queue| format!("queue = {queue}")),
             self.from_id.map(|id| format!("{position} >= {id}")),
             self.to_id.map(|id| format!("{position} <= {id}")),
             self.not_after_id.map(|id| format!("{position} > {id} IS NOT TRUE")),

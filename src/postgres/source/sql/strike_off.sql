@@ -10,4 +10,4 @@ WITH struck AS (
         last_error = coalesce($6::text, CASE WHEN failed_id <> ALL($3::int8[]) THEN last_error END)
     WHERE number = $1::int8 AND {server} = $2::int8
 )
-SELECT {server}, CASE WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'local', true) END
+SELECT {server}, {commit_durably}

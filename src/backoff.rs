@@ -5,6 +5,11 @@ use crate::message::{MILLISECOND, Micros, SECOND};
 /// For a server that is away.
 pub const RECONNECT: Backoff = Backoff { initial: 50 * MILLISECOND, max: 2 * SECOND };
 
+/// The pause after a failure that follows `earlier` others. The first is tried again at once, as it is mostly a stale connection.
+pub fn retry_pause(earlier: u32, random: &mut fastrand::Rng) -> Micros {
+    if earlier == 0 { 0 } else { RECONNECT.after(earlier, random) }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Backoff {
     pub initial: Micros,
