@@ -9,15 +9,15 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use super::request::Delivery;
 
 #[derive(Clone, Copy, PartialEq)]
-pub struct Mark {
+pub struct Position {
     pub offset: i64,
     pub digest: i64,
 }
 
 #[derive(Clone, Copy)]
 pub struct Bookmark {
-    pub first: Mark,
-    pub last: Mark,
+    pub first: Position,
+    pub last: Position,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -29,7 +29,7 @@ pub enum Finding {
     OtherStream,
 }
 
-impl Mark {
+impl Position {
     /// `None` for a queue's delivery.
     pub fn of(delivery: &Delivery) -> Option<Self> {
         let (offset, message) = (delivery.stream_offset?, &delivery.message);
@@ -44,8 +44,8 @@ impl Bookmark {
         match offset.cmp(&self.last.offset) {
             Ordering::Greater if is_first && offset - 1 > self.last.offset => Finding::Gap,
             Ordering::Greater => Finding::New,
-            Ordering::Equal if Mark::of(delivery) != Some(self.last) => Finding::OtherStream,
-            _ if is_first && offset <= self.first.offset && Mark::of(delivery) != Some(self.first) => {
+            Ordering::Equal if Position::of(delivery) != Some(self.last) => Finding::OtherStream,
+            _ if is_first && offset <= self.first.offset && Position::of(delivery) != Some(self.first) => {
                 Finding::OtherStream
             }
             _ => Finding::Stored,

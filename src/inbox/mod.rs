@@ -14,8 +14,8 @@ use std::collections::VecDeque;
 
 use self::held::Held;
 pub use self::{
-    bookmark::{Bookmark, Finding, Mark},
-    request::{Action, Claim, Delivery, Event, Limits, Renewal, Request},
+    bookmark::{Bookmark, Finding, Position},
+    request::{Action, Bid, Delivery, Event, Limits, Renewal, Request},
 };
 use crate::{
     backoff::retry_pause,
@@ -68,7 +68,7 @@ pub struct Intake {
     prefetch: u16,
     /// What the last delivery says of those behind it, if this connection has had one.
     is_worn: Option<bool>,
-    first_of_stream: Option<Mark>,
+    first_of_stream: Option<Position>,
     heard_at: Micros,
     has_lost_deliveries: bool,
     held: Held,
@@ -153,7 +153,7 @@ impl Intake {
             (self.has_said_goodbye, self.renew_at) =
                 (is_leaving, now + if self.lease.is_ours { BEAT } else { STANDBY_BEAT });
             self.request = Some((now, owner, self.new_count));
-            Request::Renew(Claim {
+            Request::Renew(Bid {
                 owner,
                 lease: if is_leaving { 0 } else { LEASE },
                 is_taking,
@@ -262,7 +262,7 @@ impl Intake {
     fn delivered(&mut self, now: Micros, delivery: Delivery) {
         let is_first = self.is_worn.is_none();
         if is_first {
-            (self.new_count, self.first_of_stream) = (None, Mark::of(&delivery));
+            (self.new_count, self.first_of_stream) = (None, Position::of(&delivery));
         }
         if self.prefetch == 1 {
             self.is_worn = Some(delivery.earlier_deliveries >= WORN);
@@ -320,7 +320,7 @@ impl Intake {
     }
 
     fn bookmark_after(&self, batch: &[Delivery]) -> Option<Bookmark> {
-        Some(Bookmark { first: self.first_of_stream?, last: Mark::of(batch.last()?)? })
+        Some(Bookmark { first: self.first_of_stream?, last: Position::of(batch.last()?)? })
     }
 
     fn fail(&mut self, now: Micros) {

@@ -29,7 +29,7 @@ pub struct Limits {
 }
 
 pub enum Request {
-    Renew(Claim),
+    Renew(Bid),
     /// Storing a number again does nothing. The deliveries come back with the answer.
     Store {
         owner: i64,
@@ -40,7 +40,7 @@ pub enum Request {
 }
 
 #[derive(Clone, Copy)]
-pub struct Claim {
+pub struct Bid {
     /// New for each tenure, so that nothing which was sent in an earlier one can land in this.
     pub owner: i64,
     /// Zero gives the queue up.

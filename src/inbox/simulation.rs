@@ -54,11 +54,11 @@ impl World {
 
     fn answer(&mut self, request: Request, is_reached: bool, is_heard: bool) -> Event {
         match request {
-            Request::Renew(claim) => {
-                let is_ours = is_reached && (self.owner.0 == claim.owner || self.owner.1 <= self.now);
+            Request::Renew(bid) => {
+                let is_ours = is_reached && (self.owner.0 == bid.owner || self.owner.1 <= self.now);
                 if is_ours {
-                    self.owner = (claim.owner, self.now + claim.lease);
-                    self.lease.fruitless = claim.fruitless.unwrap_or(self.lease.fruitless);
+                    self.owner = (bid.owner, self.now + bid.lease);
+                    self.lease.fruitless = bid.fruitless.unwrap_or(self.lease.fruitless);
                 }
                 Event::Renewed((is_reached && is_heard).then_some(Renewal { is_ours, ..self.lease }))
             }

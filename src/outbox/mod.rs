@@ -36,7 +36,7 @@ pub use self::{
     orders::{Orders, Pause},
     policy::Policy,
     reader::{
-        BEFORE_ALL, Census, Choice, Found, Hint, Hints, Page, Read, Reply, Snapshot, Span, Standing, Sweep, Writer,
+        BEFORE_ALL, Census, Choice, Found, Hint, Hints, Page, Producer, Read, Reply, Snapshot, Span, Standing, Sweep,
     },
     replays::{Owed, ReplayNumber, ReplayStep},
     settler::{Mark, Record, Write, Written},
@@ -50,7 +50,7 @@ use self::{
     share::{FIRST_SLOT, Reach, Slots},
     sink::{Shared, Sink},
     streams::{Encoder, Fork, Streams},
-    window::{Blame, Effect, Link, Wanted, Window},
+    window::{Culprit, Effect, Wanted, Watched, Window},
 };
 use crate::message::{MAIN_BROKER, Micros, Outcome, Row, RowId, Shut};
 
@@ -264,7 +264,7 @@ impl Outbox {
     fn recall_silent(&mut self, now: Micros, sink: &impl Sink) {
         let is_up = |(_, broker): &(_, &Broker)| broker.health.state() == LinkState::Up;
         for (broker, &Broker { confirm_timeout, .. }) in self.brokers.0.iter().enumerate().filter(is_up) {
-            let link = Link { broker, confirm_timeout, is_shared: sink.is_shared(broker) };
+            let link = Watched { broker, confirm_timeout, is_shared: sink.is_shared(broker) };
             let mut silent = [self.window.watch(now, link), self.replays.watch(now, link)].concat();
             if !silent.is_empty() {
                 self.streams.recall(now, &mut silent);
@@ -363,13 +363,13 @@ impl Outbox {
                     self.settler.confirmed(now, &row, digest);
                     self.actions.push_back(Action::Tell(Settled { row, took, failure: None, is_dead: false }));
                 }
-                Effect::Failed { row, failure, blame, took } => {
-                    match blame {
-                        Blame::Destination => self.reader.forget(row.ticket.id),
-                        Blame::Row | Blame::UnlistedDestination => self.reader.failed(row.ticket.id),
+                Effect::Failed { row, failure, culprit, took } => {
+                    match culprit {
+                        Culprit::Destination => self.reader.forget(row.ticket.id),
+                        Culprit::Row | Culprit::UnlistedDestination => self.reader.failed(row.ticket.id),
                     }
                     let is_dead =
-                        self.settler.failed(now, self.reader.database_time(now), &row, failure.clone(), blame);
+                        self.settler.failed(now, self.reader.database_time(now), &row, failure.clone(), culprit);
                     self.actions.push_back(Action::Tell(Settled { row, took, failure: Some(failure), is_dead }));
                 }
             }

@@ -13,7 +13,7 @@ use super::{
     Orders, Policy,
     reader::BEFORE_ALL,
     sink::{Manner, Offer, Sink},
-    window::{BrokerSet, Flights, Lanes, Link, Queued},
+    window::{BrokerSet, Flights, Lanes, Queued, Watched},
 };
 use crate::{
     backoff::RECONNECT,
@@ -253,7 +253,7 @@ impl Replays {
     }
 
     /// Returns the publishes that the sink is to give up on. Live rows always count as waiting.
-    pub fn watch(&mut self, now: Micros, link: Link) -> Vec<RowId> {
+    pub fn watch(&mut self, now: Micros, link: Watched) -> Vec<RowId> {
         let watch = self.flights.at_mut(link.broker);
         if watch.is_due(now) { watch.watch(now, &self.policy, link, true) } else { Vec::new() }
     }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Policy, reader::Timer, window::Blame};
+use super::{Policy, reader::Timer, window::Culprit};
 use crate::{
     backoff::retry_pause,
     message::{Failure, Key, LaneId, MILLISECOND, Micros, Reason, Row, RowId, Server, Ticket, Version, clipped},
@@ -135,13 +135,20 @@ impl Settler {
     }
 
     /// Returns whether that makes the row dead.
-    pub fn failed(&mut self, now: Micros, database_time: Micros, row: &Row, failure: Failure, blame: Blame) -> bool {
-        let attempts = row.attempts + u32::from(blame == Blame::Row);
-        let pause = match blame {
-            Blame::Destination => Some(0),
-            Blame::UnlistedDestination => Some(self.policy.backoff.after(u32::MAX, &mut self.random)),
-            Blame::Row if failure.reason == Reason::Invalid || attempts >= self.policy.max_attempts => None,
-            Blame::Row => Some(self.policy.backoff.after(attempts, &mut self.random)),
+    pub fn failed(
+        &mut self,
+        now: Micros,
+        database_time: Micros,
+        row: &Row,
+        failure: Failure,
+        culprit: Culprit,
+    ) -> bool {
+        let attempts = row.attempts + u32::from(culprit == Culprit::Row);
+        let pause = match culprit {
+            Culprit::Destination => Some(0),
+            Culprit::UnlistedDestination => Some(self.policy.backoff.after(u32::MAX, &mut self.random)),
+            Culprit::Row if failure.reason == Reason::Invalid || attempts >= self.policy.max_attempts => None,
+            Culprit::Row => Some(self.policy.backoff.after(attempts, &mut self.random)),
         };
         let record = Record {
             ticket: row.ticket,
@@ -150,7 +157,7 @@ impl Settler {
             next_attempt_at: pause.map(|pause| database_time + pause),
             failure,
             destination: Some((clipped(&row.message.exchange, 255), clipped(&row.message.routing_key, 255))),
-            is_note: blame == Blame::Destination,
+            is_note: culprit == Culprit::Destination,
         };
         self.start_lingering(now);
         self.records.remove(&row.ticket.id);

@@ -20,7 +20,7 @@ pub struct Member {
 
 /// What the sharing goes by.
 #[derive(Clone)]
-pub struct Claim {
+pub struct Terms {
     /// Of its schema's name.
     pub hash: u64,
     pub links: Vec<usize>,
@@ -28,7 +28,7 @@ pub struct Claim {
     pub partitions: usize,
 }
 
-impl Claim {
+impl Terms {
     /// Ranks go by a hash of both names, so a replica that comes or goes moves only its own outboxes.
     pub fn is_for(&self, me: &Member, others: &[Member]) -> bool {
         // It goes on trying, or it could never offer to take the outbox back.

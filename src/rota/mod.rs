@@ -10,7 +10,7 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-pub use self::members::{Claim, Member};
+pub use self::members::{Member, Terms};
 use crate::{
     backoff::RECONNECT,
     message::{MILLISECOND, Micros, SECOND},
@@ -35,7 +35,7 @@ const RETRY_COST: Micros = 5 * MILLISECOND;
 pub type OutboxId = u64;
 
 pub struct Traits {
-    pub claim: Claim,
+    pub terms: Terms,
     /// How often it is glanced at for what no counter shows.
     pub glance_interval: Micros,
 }
@@ -98,7 +98,7 @@ struct Entry {
     failures: u32,
 }
 
-struct Shift {
+struct Awake {
     load: Load,
     /// `None` while it has no backlog.
     heavy_since: Option<Micros>,
@@ -120,7 +120,7 @@ pub struct Rota {
     failing: usize,
     fresh: VecDeque<OutboxId>,
     backlog: VecDeque<OutboxId>,
-    shifts: BTreeMap<OutboxId, Shift>,
+    awake: BTreeMap<OutboxId, Awake>,
     /// `None` until it is known who else is there.
     members: Option<(Member, Vec<Member>)>,
     links_up: Vec<bool>,
@@ -169,7 +169,7 @@ impl Rota {
             State::Resting { .. } if entry.failures == 0 => self.enter(id, State::Resting { glance_at: Micros::MIN }),
             State::Glancing { .. } => self.enter(id, State::Glancing { is_stirred: true }),
             State::Waiting(Queue::ForBroker) => self.actions.push_back(Action::Count(id)),
-            State::Awake => self.shifts.get_mut(&id).into_iter().for_each(|shift| shift.active_at = now),
+            State::Awake => self.awake.get_mut(&id).into_iter().for_each(|shift| shift.active_at = now),
             _ => {}
         }
     }
@@ -200,7 +200,7 @@ impl Rota {
 
     /// Tells of an outbox that is awake, whenever it has done something.
     pub fn observe(&mut self, now: Micros, id: OutboxId, load: Load, has_settled: bool) {
-        let Some(shift) = self.shifts.get_mut(&id) else { return };
+        let Some(shift) = self.awake.get_mut(&id) else { return };
         shift.load = load;
         if load == Load::Heavy {
             shift.heavy_since.get_or_insert(now);
@@ -248,7 +248,7 @@ impl Rota {
     /// Lingering is left to the caller's tick.
     pub fn next_deadline(&self, now: Micros) -> Option<Micros> {
         let glances = [false, true].map(|has_failed| self.next_glance(has_failed).map(|(at, _)| at));
-        let heavy = self.shifts.values().flat_map(|shift| {
+        let heavy = self.awake.values().flat_map(|shift| {
             [shift.heavy_since.map(|since| since + BURST), shift.sending_since.map(|since| since + TURN)]
         });
         glances.into_iter().flatten().chain(heavy.flatten().filter(|&at| at > now)).min()
@@ -256,7 +256,7 @@ impl Rota {
 
     fn share_out(&mut self, now: Micros, id: OutboxId) {
         let entry = &self.entries[&id];
-        let is_ours = self.members.as_ref().is_some_and(|(me, others)| entry.traits.claim.is_for(me, others));
+        let is_ours = self.members.as_ref().is_some_and(|(me, others)| entry.traits.terms.is_for(me, others));
         match (entry.state, is_ours) {
             (State::Elsewhere, true) => {
                 self.actions.push_back(Action::Adopt(id));
@@ -275,7 +275,7 @@ impl Rota {
     fn end_shifts(&mut self, now: Micros) {
         let (mut turns, mut ended) = (self.turns(), Vec::new());
         let mut waiting = self.backlog.len();
-        for (&id, shift) in self.shifts.iter_mut().filter(|(id, _)| self.entries[id].can_rest) {
+        for (&id, shift) in self.awake.iter_mut().filter(|(id, _)| self.entries[id].can_rest) {
             let linger = (LINGER_FACTOR * shift.longest_heavy).clamp(LINGER, MAX_LINGER);
             let has_broker = has_broker(&self.entries[&id], &self.links_up);
             let next = match shift.heavy_since {
@@ -323,11 +323,11 @@ impl Rota {
 
     fn next_queue(&self, now: Micros) -> Option<Queue> {
         let is_starting =
-            |shift: &&Shift| !shift.has_turn && shift.heavy_since.is_some_and(|since| now < since + BURST);
+            |shift: &&Awake| !shift.has_turn && shift.heavy_since.is_some_and(|since| now < since + BURST);
         let may_start = match self.until_empty {
             // One that only waits for a broker must not keep the others from theirs.
-            true => self.shifts.values().filter(|shift| shift.load == Load::Heavy).count() < 2 * TURNS,
-            false => self.shifts.values().filter(is_starting).count() < MAX_STARTING,
+            true => self.awake.values().filter(|shift| shift.load == Load::Heavy).count() < 2 * TURNS,
+            false => self.awake.values().filter(is_starting).count() < MAX_STARTING,
         };
         let has_turn = if self.until_empty { may_start } else { self.turns() < TURNS };
         let queues = [
@@ -338,12 +338,12 @@ impl Rota {
     }
 
     fn turns(&self) -> usize {
-        self.shifts.values().filter(|shift| shift.has_turn).count()
+        self.awake.values().filter(|shift| shift.has_turn).count()
     }
 
     /// Rests the one that has been quiet for longest, if too many are awake.
     fn make_room(&mut self, now: Micros) -> bool {
-        let able = || self.shifts.iter().filter(|(id, _)| self.entries[id].can_rest);
+        let able = || self.awake.iter().filter(|(id, _)| self.entries[id].can_rest);
         if able().count() < MAX_AWAKE {
             return true;
         }
@@ -357,8 +357,8 @@ impl Rota {
     fn wake(&mut self, now: Micros, id: OutboxId, has_turn: bool) {
         self.enter(id, State::Awake);
         let (load, heavy_since) = (Load::Heavy, Some(now));
-        self.shifts
-            .insert(id, Shift { load, heavy_since, has_turn, sending_since: None, longest_heavy: 0, active_at: now });
+        self.awake
+            .insert(id, Awake { load, heavy_since, has_turn, sending_since: None, longest_heavy: 0, active_at: now });
         self.actions.push_back(Action::Wake(id));
     }
 
@@ -382,7 +382,7 @@ impl Rota {
             State::Glancing { .. } => self.glancing[usize::from(has_failed)] -= 1,
             State::Waiting(Queue::Fresh) => self.fresh.retain(|&other| other != id),
             State::Waiting(Queue::Backlog) => self.backlog.retain(|&other| other != id),
-            State::Awake => drop(self.shifts.remove(&id)),
+            State::Awake => drop(self.awake.remove(&id)),
             State::Waiting(Queue::ForBroker) | State::Elsewhere => {}
         }
         match state {
@@ -396,5 +396,5 @@ impl Rota {
 }
 
 fn has_broker(entry: &Entry, links_up: &[bool]) -> bool {
-    entry.traits.claim.links.iter().any(|&link| links_up.get(link) == Some(&true))
+    entry.traits.terms.links.iter().any(|&link| links_up.get(link) == Some(&true))
 }

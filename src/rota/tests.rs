@@ -23,8 +23,8 @@ struct World {
     actions: usize,
 }
 
-fn claim(id: OutboxId) -> Claim {
-    Claim { hash: id, links: vec![0], partitions: 1 }
+fn terms(id: OutboxId) -> Terms {
+    Terms { hash: id, links: vec![0], partitions: 1 }
 }
 
 impl World {
@@ -33,7 +33,7 @@ impl World {
         rota.met(0, Member::default(), Vec::new());
         rota.set_links(vec![true]);
         for id in 0..tenants.len() as OutboxId {
-            rota.found(0, id, Traits { claim: claim(id), glance_interval: 300 * SECOND });
+            rota.found(0, id, Traits { terms: terms(id), glance_interval: 300 * SECOND });
         }
         Self { rota, now: 0, tenants, glances: Vec::new(), actions: 0 }
     }
@@ -132,7 +132,7 @@ fn replicas_agree_on_one_owner_each_and_pass_over_one_that_cannot_do_the_work() 
     };
     let owners = |members: &[Member], id| {
         let others = |me: &Member| members.iter().filter(|other| other.id != me.id).cloned().collect::<Vec<_>>();
-        members.iter().filter(|me| claim(id).is_for(me, &others(me))).map(|me| me.id).collect::<Vec<_>>()
+        members.iter().filter(|me| terms(id).is_for(me, &others(me))).map(|me| me.id).collect::<Vec<_>>()
     };
     let sound = [1, 2, 3].map(|id| member(id, &[0], &[], &[]));
     let all: Vec<_> = (0..600).map(|id| owners(&sound, id)).collect();

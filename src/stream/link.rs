@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     config::Settings,
-    outbox::streams::{LinkId, Messages, News, Order},
+    outbox::streams::{DialId, Messages, News, Order},
 };
 
 const PUBLISHER: u8 = 0;
@@ -30,7 +30,7 @@ const MESSAGE_OVERHEAD: usize = 12;
 /// Carries out orders until the link fails. Returns why, and whether the broker may have left a gap.
 pub async fn serve(
     settings: &Settings,
-    link: LinkId,
+    link: DialId,
     stream: &str,
     orders: mpsc::UnboundedReceiver<Order>,
     tell: impl Fn(News),
@@ -42,7 +42,7 @@ pub async fn serve(
 
 async fn publish(
     settings: &Settings,
-    link: LinkId,
+    link: DialId,
     stream: &str,
     mut orders: mpsc::UnboundedReceiver<Order>,
     tell: impl Fn(News),

@@ -35,11 +35,11 @@ pub struct Snapshot {
 pub struct Census {
     /// Every id up to this one was drawn before that moment.
     pub top: RowId,
-    pub writers: Vec<Writer>,
+    pub writers: Vec<Producer>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Writer {
+pub struct Producer {
     /// The virtual transaction id. A prepared transaction has none that lasts.
     pub name: Option<String>,
     /// Absent until the transaction's first write.
@@ -147,7 +147,7 @@ impl Cursor {
         // Most writers are gone in a moment. Only those seen twice are worth watching.
         let Some(previous) = previous else { return };
         let was_there =
-            |writer: &&Writer| writer.name.is_none() || previous.writers.iter().any(|old| old.name == writer.name);
+            |writer: &&Producer| writer.name.is_none() || previous.writers.iter().any(|old| old.name == writer.name);
         let xids: Option<Vec<u64>> = census.writers.iter().filter(was_there).map(|writer| writer.xid).collect();
         if let Some(xids) = xids {
             self.settle(previous.top, xids);
@@ -199,7 +199,7 @@ mod tests {
     fn with_long_writer(xid: Option<u64>) -> Cursor {
         let mut cursor = Cursor::new();
         for _ in 0..2 {
-            let writers = vec![Writer { name: Some("3/7".into()), xid }];
+            let writers = vec![Producer { name: Some("3/7".into()), xid }];
             cursor.take_census(Census { top: 100_000, writers });
         }
         cursor.advance(&(1..=50_000).map(|id| id * 2).collect::<Vec<_>>(), true);

@@ -18,7 +18,7 @@ use rustc_hash::FxHashMap;
 
 use self::{cursor::Cursor, keys::Keys, known::Known, pace::Pace, sweeper::Sweeper, timers::Timers};
 pub use self::{
-    cursor::{BEFORE_ALL, Census, Snapshot, Span, Writer},
+    cursor::{BEFORE_ALL, Census, Producer, Snapshot, Span},
     request::{Choice, Found, Hint, Hints, Page, Read, Refill, Reply, Standing, Sweep},
     timers::Timer,
 };

@@ -15,7 +15,7 @@ enum Verdict {
 }
 
 /// One reply's times, and what has come of it so far.
-struct Intake {
+struct Reading {
     now: Micros,
     asked_at: Micros,
     findings: Vec<Finding>,
@@ -26,22 +26,22 @@ impl Reader {
         let Underway::Read(read, asked_at) = std::mem::replace(&mut self.underway, Underway::Nothing) else {
             return Vec::new();
         };
-        let mut intake = Intake { now, asked_at, findings: Vec::new() };
+        let mut reading = Reading { now, asked_at, findings: Vec::new() };
         match (read, reply) {
             (Read::Rows { choice, .. }, Reply::Page(page)) => {
                 self.clock_offset = page.database_time - now;
                 if self.ids_were_reused(&page) {
                     return vec![Finding::Lost];
                 }
-                intake.findings.reserve(page.rows.len());
+                reading.findings.reserve(page.rows.len());
                 match choice {
-                    Choice::Scan { limit, .. } => self.take_scan(&mut intake, page, limit),
-                    Choice::Keys { refills, .. } => self.take_refill(&mut intake, page, &refills),
-                    Choice::Ids(ids) => self.take_ids(&mut intake, page, &ids),
+                    Choice::Scan { limit, .. } => self.take_scan(&mut reading, page, limit),
+                    Choice::Keys { refills, .. } => self.take_refill(&mut reading, page, &refills),
+                    Choice::Ids(ids) => self.take_ids(&mut reading, page, &ids),
                 }
             }
             (Read::Check(asked), Reply::Due(due)) => {
-                intake.findings.push(Finding::Checked { asked, due, at: asked_at })
+                reading.findings.push(Finding::Checked { asked, due, at: asked_at })
             }
             (Read::Newest { after, .. }, Reply::Hints(hints)) => {
                 self.pace.took_newest(now, &hints);
@@ -56,7 +56,7 @@ impl Reader {
                     // Timers are bounded and paced, as a command can name any number of rows.
                     let lane = LaneId::of(id, key);
                     self.progress.timers.set(0, Timer { due_at: 0, lane, is_retry: false });
-                    intake.findings.push(Finding::Changed(lane));
+                    reading.findings.push(Finding::Changed(lane));
                 }
             }
             (Read::Census { .. }, Reply::Census(census, _)) => {
@@ -65,7 +65,7 @@ impl Reader {
             }
             _ => unreachable!("a reply answers the read that was asked for"),
         }
-        intake.findings
+        reading.findings
     }
 
     pub(super) fn take_hints(&mut self, now: Micros, hints: Hints) {
@@ -100,7 +100,7 @@ impl Reader {
             || page.version_at_position.is_some_and(|version| Some(version) != self.progress.version_at_position)
     }
 
-    fn take_scan(&mut self, intake: &mut Intake, page: Page, limit: usize) {
+    fn take_scan(&mut self, reading: &mut Reading, page: Page, limit: usize) {
         let cursor = &mut self.progress.cursor;
         if !cursor.accepts(&page.snapshot) {
             return self.pace.scan_now();
@@ -112,17 +112,17 @@ impl Reader {
         if let Some(last) = page.rows.last().filter(|last| last.ticket.id == cursor.position()) {
             self.progress.version_at_position = Some(last.ticket.version);
         }
-        self.pace.scanned(intake.now, &page, is_complete, was_crowded);
+        self.pace.scanned(reading.now, &page, is_complete, was_crowded);
         self.progress.is_caught_up = is_complete && !was_crowded;
 
         let mut passed = 0;
         for found in page.rows {
             let (id, key, is_ours) = (found.ticket.id, found.key, !matches!(found.standing, Standing::NotOurs));
-            let verdict = self.judge(intake, found);
+            let verdict = self.judge(reading, found);
             let progress = &mut self.progress;
             match (verdict, key) {
                 (Verdict::Send(row), key) if key.is_none_or(|key| progress.keys.is_open(key)) => {
-                    self.admit(intake, row);
+                    self.admit(reading, row);
                     continue;
                 }
                 (Verdict::Skip, _) | (_, None) => {}
@@ -140,7 +140,7 @@ impl Reader {
         self.progress.is_barren = !is_complete && ids.len() >= self.policy.page_rows && passed > ids.len() / 2;
     }
 
-    fn take_refill(&mut self, intake: &mut Intake, page: Page, refills: &[Refill]) {
+    fn take_refill(&mut self, reading: &mut Reading, page: Page, refills: &[Refill]) {
         self.pace.refilled(&page);
         let is_cut_short = page.bytes > self.policy.page_bytes();
         let mut rows = page.rows.into_iter().peekable();
@@ -152,9 +152,9 @@ impl Reader {
             let (mut taken, mut is_behind) = (0, found.len() >= limit || (is_cut_short && rows.peek().is_none()));
             for found in found {
                 let id = found.ticket.id;
-                match self.judge(intake, found) {
+                match self.judge(reading, found) {
                     Verdict::Skip => {}
-                    Verdict::Send(row) if !self.progress.keys.is_full(key) => self.admit(intake, row),
+                    Verdict::Send(row) if !self.progress.keys.is_full(key) => self.admit(reading, row),
                     Verdict::Send(_) | Verdict::NeedsBody => {
                         is_behind = true;
                         break;
@@ -171,15 +171,15 @@ impl Reader {
         }
     }
 
-    fn take_ids(&mut self, intake: &mut Intake, page: Page, ids: &[RowId]) {
+    fn take_ids(&mut self, reading: &mut Reading, page: Page, ids: &[RowId]) {
         self.pace.refilled(&page);
         if let Some(last) = page.rows.last().filter(|_| page.bytes > self.policy.page_bytes()) {
             self.progress.wanted_rows.extend(ids.iter().filter(|&&id| id > last.ticket.id));
         }
         for found in page.rows {
             let key = found.key;
-            match (self.judge(intake, found), key) {
-                (Verdict::Send(row), None) => self.admit(intake, row),
+            match (self.judge(reading, found), key) {
+                (Verdict::Send(row), None) => self.admit(reading, row),
                 // Only a read by key can tell what comes before it.
                 (Verdict::Send(_), Some(key)) => self.progress.look_at(LaneId::Key(key)),
                 _ => {}
@@ -188,8 +188,8 @@ impl Reader {
         ids.iter().filter(|id| !self.progress.wanted_rows.contains(id)).for_each(|id| _ = self.sent_as.remove(id));
     }
 
-    fn judge(&mut self, intake: &mut Intake, Found { ticket, key, standing }: Found) -> Verdict {
-        let (lane, database_time) = (LaneId::of(ticket.id, key), self.database_time(intake.now));
+    fn judge(&mut self, reading: &mut Reading, Found { ticket, key, standing }: Found) -> Verdict {
+        let (lane, database_time) = (LaneId::of(ticket.id, key), self.database_time(reading.now));
         if let Standing::NotOurs = standing {
             return Verdict::Skip;
         }
@@ -216,13 +216,13 @@ impl Reader {
             },
         };
         self.known.admit(ticket);
-        intake.findings.push(Finding::Delivered { ticket, key, attempts, digest });
+        reading.findings.push(Finding::Delivered { ticket, key, attempts, digest });
         Verdict::Skip
     }
 
-    fn admit(&mut self, intake: &mut Intake, row: Box<Row>) {
+    fn admit(&mut self, reading: &mut Reading, row: Box<Row>) {
         self.known.admit(row.ticket);
         self.progress.keys.queued(&row);
-        intake.findings.push(Finding::Due(row, intake.asked_at));
+        reading.findings.push(Finding::Due(row, reading.asked_at));
     }
 }

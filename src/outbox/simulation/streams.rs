@@ -8,7 +8,7 @@ use crate::{
     outbox::{
         Choice, Event, Read, Reply,
         share::Slots,
-        streams::{Answer, Closed, Layout, LinkId, News, Number, Numbered, Opened, Order, Step},
+        streams::{Answer, Closed, DialId, Layout, News, Number, Numbered, Opened, Order, Step},
     },
 };
 
@@ -31,7 +31,7 @@ pub struct StoredNumber {
 }
 
 pub struct Link {
-    id: LinkId,
+    id: DialId,
     route: usize,
     /// `None` once its replica has hung up or died. The broker may still read what it wrote.
     pub replica: Option<usize>,

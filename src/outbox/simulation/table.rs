@@ -6,8 +6,8 @@ use super::streams::{NAMES, STREAM_ROUTES, StoredNumber, StoredWriter};
 use crate::{
     message::{Key, LaneId, Message, Micros, Reason, Row, RowId, Server, Ticket, Version},
     outbox::{
-        Call, Census, Choice, Found, Hint, Hints, LEASE, Orders, Owed, Page, Read, Record, Renewal, ReplayNumber,
-        ReplayStep, Reply, Snapshot, Standing, Sweep, Write, Writer, Written,
+        Call, Census, Choice, Found, Hint, Hints, LEASE, Orders, Owed, Page, Producer, Read, Record, Renewal,
+        ReplayNumber, ReplayStep, Reply, Snapshot, Standing, Sweep, Write, Written,
         share::{Reach, Replica, Report, Slots, slot_of},
     },
 };
@@ -129,7 +129,7 @@ impl Table {
                 Reply::Changes(ours.take(*limit).collect())
             }
             Read::Census { position, .. } => {
-                let writer = |open: &Transaction| Writer { name: Some(open.number.to_string()), xid: open.xid };
+                let writer = |open: &Transaction| Producer { name: Some(open.number.to_string()), xid: open.xid };
                 let top = self.pending(RowId::MIN, RowId::MAX).map(|(id, _)| id).fold(*position, RowId::max);
                 Reply::Census(
                     Census { top: top.min(self.last_id), writers: self.open.iter().map(writer).collect() },

@@ -18,7 +18,7 @@ mod writer;
 use std::collections::VecDeque;
 
 pub use self::request::{
-    Answer, Batch, Closed, Doubt, Encoder, Layout, LinkId, Messages, News, Number, Numbered, Opened, Order, Step,
+    Answer, Batch, Closed, DialId, Doubt, Encoder, Layout, Messages, News, Number, Numbered, Opened, Order, Step,
 };
 use self::target::Target;
 use super::{
@@ -87,7 +87,7 @@ pub struct Streams {
     tenure: Tenure,
     may_look: bool,
     /// The links that the step under way is for, and when it was asked.
-    underway: Option<(Vec<LinkId>, Micros)>,
+    underway: Option<(Vec<DialId>, Micros)>,
     outputs: Outputs,
 }
 

@@ -8,7 +8,7 @@ use crate::{
 /// Counts one writer's messages, from 1.
 pub type Number = u64;
 /// Names one connection. News from an earlier one is void.
-pub type LinkId = u64;
+pub type DialId = u64;
 /// Appends a row's message, or says why it cannot be sent.
 pub type Encoder = Box<dyn Fn(&Row, &mut Vec<u8>) -> Result<(), String>>;
 
@@ -31,42 +31,42 @@ pub enum Order {
     /// Finds out what the listed name at this place is.
     Look(usize),
     Dial {
-        link: LinkId,
+        link: DialId,
         stream: String,
     },
     /// Asks for the last number that the stream has of each of these writers.
     Ask {
-        link: LinkId,
+        link: DialId,
         writers: Vec<String>,
     },
     /// The writer changes only once all earlier messages are confirmed.
     Send {
-        link: LinkId,
+        link: DialId,
         writer: String,
         messages: Messages,
     },
-    HangUp(LinkId),
+    HangUp(DialId),
 }
 
 #[derive(Debug)]
 pub enum News {
     Looked(usize, Option<Layout>),
     Up {
-        link: LinkId,
+        link: DialId,
         max_message_bytes: usize,
     },
     /// `None` where the broker will not say.
     Sequences {
-        link: LinkId,
+        link: DialId,
         last: Vec<Option<Number>>,
     },
     Confirmed {
-        link: LinkId,
+        link: DialId,
         numbers: Vec<Number>,
     },
     /// With `may_have_gap`, the broker has refused a message and may yet take a later one.
     Down {
-        link: LinkId,
+        link: DialId,
         may_have_gap: bool,
     },
 }

@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 
 use super::{
     Effect, Outputs,
-    request::{Closed, Doubt, Encoder, LinkId, Messages, Number, Numbered, Opened, Order, Step},
+    request::{Closed, DialId, Doubt, Encoder, Messages, Number, Numbered, Opened, Order, Step},
     writer::Writer,
 };
 use crate::{
@@ -36,7 +36,7 @@ enum State {
 pub struct Target {
     pub stream: String,
     /// Changes with each attempt.
-    pub link: LinkId,
+    pub link: DialId,
     pub writer: Writer,
     state: State,
     tenure: Tenure,

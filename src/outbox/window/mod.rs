@@ -19,7 +19,7 @@ pub use self::{
     destinations::{Destinations, Wanted},
     flights::Flights,
     lanes::{Lanes, Queued},
-    watch::Link,
+    watch::Watched,
 };
 use self::{
     brokers::{Brokers, Burden},
@@ -56,13 +56,13 @@ pub enum Effect {
     Failed {
         row: Box<Row>,
         failure: Failure,
-        blame: Blame,
+        culprit: Culprit,
         took: Micros,
     },
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Blame {
+pub enum Culprit {
     Row,
     /// The row waits at its destination's gate.
     Destination,
@@ -280,7 +280,7 @@ impl Window {
     }
 
     /// Returns the publishes that the sink is to give up on.
-    pub fn watch(&mut self, now: Micros, link: Link) -> Vec<RowId> {
+    pub fn watch(&mut self, now: Micros, link: Watched) -> Vec<RowId> {
         let watch = self.flights.at_mut(link.broker);
         if !watch.is_due(now) {
             return Vec::new();
@@ -413,7 +413,7 @@ impl Window {
     fn fail(&mut self, row: Box<Row>, failure: Failure, took: Micros) {
         self.cut(row.lane(), Until::Retry);
         self.lanes.settled(row.lane());
-        self.effects.push_back(Effect::Failed { row, failure, blame: Blame::Row, took });
+        self.effects.push_back(Effect::Failed { row, failure, culprit: Culprit::Row, took });
     }
 
     fn fail_at(&mut self, gate: Option<DestinationId>, row: Box<Row>, failure: Failure, took: Micros) {
@@ -422,8 +422,8 @@ impl Window {
             None => self.cut(row.lane(), Until::Retry),
         }
         self.lanes.settled(row.lane());
-        let blame = if gate.is_some() { Blame::Destination } else { Blame::UnlistedDestination };
-        self.effects.push_back(Effect::Failed { row, failure, blame, took });
+        let culprit = if gate.is_some() { Culprit::Destination } else { Culprit::UnlistedDestination };
+        self.effects.push_back(Effect::Failed { row, failure, culprit, took });
     }
 
     fn leave_until_restart(&mut self, lane: LaneId, first: Ticket) {

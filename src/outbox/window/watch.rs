@@ -29,7 +29,7 @@ pub struct Flight {
 }
 
 #[derive(Clone, Copy)]
-pub struct Link {
+pub struct Watched {
     pub broker: BrokerId,
     pub confirm_timeout: Micros,
     /// Other outboxes have publishes on it, or wait to.
@@ -123,7 +123,7 @@ impl Watch {
 
     /// Returns the publishes to give up on: after the confirm timeout, or sooner if they stand in the
     /// way of other destinations. `others_wait` says that a row for an open one finds no room.
-    pub fn watch(&mut self, now: Micros, policy: &Policy, link: Link, others_wait: bool) -> Vec<RowId> {
+    pub fn watch(&mut self, now: Micros, policy: &Policy, link: Watched, others_wait: bool) -> Vec<RowId> {
         let timeout = link.confirm_timeout;
         self.watch_at = now + WATCH_INTERVAL.min(timeout / 4);
         self.slowest -= self.slowest / 256;

@@ -13,7 +13,7 @@ use super::{
     mapping::{Care, Sql},
 };
 use crate::{
-    inbox::{Bookmark, Claim, Delivery, Mark, Renewal},
+    inbox::{Bid, Bookmark, Delivery, Position, Renewal},
     message::micros,
 };
 
@@ -46,16 +46,16 @@ impl QueueReport {
 }
 
 impl Store {
-    pub async fn renew_queue(&mut self, queue: &str, claim: Claim, problem: Option<&str>) -> Result<Renewal> {
+    pub async fn renew_queue(&mut self, queue: &str, bid: Bid, problem: Option<&str>) -> Result<Renewal> {
         let retry = &self.settings.retry;
         let arguments = [
             queue.into(),
-            claim.owner.into(),
+            bid.owner.into(),
             self.settings.relay.name.as_str().into(),
-            claim.lease.into(),
-            claim.is_taking.into(),
+            bid.lease.into(),
+            bid.is_taking.into(),
             problem.into(),
-            claim.fruitless.into(),
+            bid.fruitless.into(),
             retry.max_attempts.into(),
             micros(retry.initial_backoff).into(),
             micros(retry.max_backoff).into(),
@@ -63,7 +63,7 @@ impl Store {
         let rows = self.run("renew_queue", |sql| sql.render(include_str!("renew.sql"), &[]), &arguments).await?;
         let Some(mut fields) = rows.first().map(Fields::of) else { return Ok(Renewal::default()) };
         let (is_paused, last_batch, marks): (_, _, Vec<i64>) = (fields.take()?, fields.take()?, fields.take()?);
-        let mark = |at: usize| Some(Mark { offset: *marks.get(at)?, digest: *marks.get(at + 1)? });
+        let mark = |at: usize| Some(Position { offset: *marks.get(at)?, digest: *marks.get(at + 1)? });
         let bookmark = mark(0).zip(mark(2)).map(|(last, first)| Bookmark { first, last });
         Ok(Renewal { is_ours: true, is_paused, last_batch, bookmark, fruitless: fields.take::<i32>()? as u32 })
     }

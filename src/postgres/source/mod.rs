@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     message::{LaneId, RowId, SECOND, Ticket, Version},
-    outbox::{BEFORE_ALL, Census, Choice, Hint, Hints, Page, Read, Reply, Span, Sweep, Writer, share::Slots},
+    outbox::{BEFORE_ALL, Census, Choice, Hint, Hints, Page, Producer, Read, Reply, Span, Sweep, share::Slots},
 };
 
 const SWEEP_ROWS: usize = 4096;
@@ -89,7 +89,7 @@ impl Store {
             if fields.take::<Option<bool>>()?.is_some() {
                 // pg_locks has the low 32 bits of an xid, and snapshots have all 64.
                 let widen = |xid: i64| (next_xid + i64::from((xid - next_xid) as i32)) as u64;
-                census.writers.push(Writer { name: fields.take()?, xid: fields.take::<Option<i64>>()?.map(widen) });
+                census.writers.push(Producer { name: fields.take()?, xid: fields.take::<Option<i64>>()?.map(widen) });
             }
         }
         Ok(Reply::Census(census, server))

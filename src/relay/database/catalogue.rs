@@ -18,7 +18,7 @@ use crate::{
             served::Served,
         },
     },
-    rota::{Claim, OutboxId, Traits},
+    rota::{OutboxId, Terms, Traits},
     telemetry::{DatabaseId, LinkId},
 };
 
@@ -116,9 +116,9 @@ impl Catalogue {
         let settings = Arc::new(settings.of_schema(&schema).expect("its section matches it"));
         let patience = if oid.is_some() && !shared.options.until_empty { QUIET_FAILING } else { Duration::ZERO };
         let reporter = shared.telemetry.add_outbox(settings.label(), self.database, links, patience);
-        let claim =
-            Claim { hash: hash_of(&schema), links: links.clone(), partitions: settings.relay.partitions as usize };
-        let traits = Traits { claim, glance_interval: micros(settings.relay.sweep_interval * RARER) };
+        let terms =
+            Terms { hash: hash_of(&schema), links: links.clone(), partitions: settings.relay.partitions as usize };
+        let traits = Traits { terms, glance_interval: micros(settings.relay.sweep_interval * RARER) };
         let served = Served {
             id,
             desk: Desk::new(id, settings, reporter, self.address.clone(), self.pools.clone()).into(),

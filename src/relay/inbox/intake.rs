@@ -180,8 +180,8 @@ impl QueueDriver {
     async fn answer(&self, request: Request) -> Event {
         let (mut store, queue) = (self.store.lock().await, &self.queue);
         match request {
-            Request::Renew(claim) => {
-                let renewal = store.renew_queue(queue, claim, self.reporter.problem().as_deref()).await;
+            Request::Renew(bid) => {
+                let renewal = store.renew_queue(queue, bid, self.reporter.problem().as_deref()).await;
                 Event::Renewed(self.reporter.report(InboxJob::Leasing, renewal))
             }
             Request::Store { owner, number, bookmark, deliveries } => {

@@ -7,7 +7,7 @@ use tokio::{sync::mpsc, task::AbortHandle};
 
 use crate::{
     config::Settings,
-    outbox::streams::{LinkId, News, Order},
+    outbox::streams::{DialId, News, Order},
     stream,
     telemetry::{Job, Reporter},
 };
@@ -18,7 +18,7 @@ type Tell = Rc<dyn Fn(News)>;
 pub struct StreamLinks {
     settings: Arc<Settings>,
     reporter: Reporter,
-    links: FxHashMap<LinkId, (mpsc::UnboundedSender<Order>, AbortHandle)>,
+    links: FxHashMap<DialId, (mpsc::UnboundedSender<Order>, AbortHandle)>,
     tell: Tell,
 }
 
