@@ -12,7 +12,7 @@ use crate::{
 const FRUITLESS_LINKS: u32 = 3;
 const LASTING: Micros = 5 * SECOND;
 /// Longer than the pause between reconnects, so that by then every replica has met the same.
-const SETTLED: Micros = 3 * SECOND;
+pub(super) const SETTLED: Micros = 3 * SECOND;
 
 pub struct Broker {
     pub exchanges: Vec<Pattern>,

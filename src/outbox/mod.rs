@@ -108,7 +108,10 @@ impl Outbox {
             Event::Renewed(renewal) => {
                 self.has_company = renewal.as_ref().map(|renewal| renewal.roster.len() > 1);
                 self.lease.answered(now, renewal.as_ref());
-                renewal.into_iter().for_each(|renewal| self.follow_orders(now, renewal.orders));
+                if let Some(Renewal { roster, orders, .. }) = renewal {
+                    self.streams.compare_with(roster.iter().filter(|replica| replica.id != self.lease.id()));
+                    self.follow_orders(now, orders);
+                }
                 self.follow_lease(now);
                 self.assign_replays();
             }
@@ -214,7 +217,16 @@ impl Outbox {
     }
 
     pub fn reach(&self, now: Micros) -> Reach {
-        self.brokers.reach(now)
+        let mut reach = self.brokers.reach(now);
+        self.streams.add_reach(now, &mut reach);
+        reach
+    }
+
+    /// For long enough that another replica should try.
+    pub fn has_lost_a_stream(&self, now: Micros) -> bool {
+        let mut reach = Reach::default();
+        self.streams.add_reach(now, &mut reach);
+        !reach.lost.is_empty()
     }
 
     pub fn a_stream_is_failing(&self) -> bool {

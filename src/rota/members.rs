@@ -14,7 +14,7 @@ pub struct Member {
     pub id: i64,
     /// Its reach is over all of its links.
     pub report: Report,
-    /// The hashes of some outboxes that it cannot open, lease, read or mark.
+    /// The hashes of some outboxes that it cannot open, lease, read or mark, or whose stream it has lost.
     pub failing: Vec<u64>,
 }
 

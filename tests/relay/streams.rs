@@ -178,3 +178,24 @@ async fn an_exchange_that_has_a_missing_streams_name_routes_as_ever() {
     assert_eq!(world.streamed().await.len(), 20);
     world.run("doctor").await.failed_with(1, r#"there is no stream "events""#);
 }
+
+/// Whichever has the lease at first, one of the two rounds needs a handover.
+async fn give_way_for_the_stream_port(schemas: &str) {
+    let mut world = World::with_stream().await;
+    let ports = [(); 2].map(|()| Proxy::to(&variable("STREAM_URL")));
+    world.set("database.schema", schemas);
+    let relays = [0, 1].map(|place| world.set("streams.url", &ports[place].url).relay());
+    for (lost, first) in [(0, 1), (1, 11)] {
+        ports[lost].go_down();
+        ports[1 - lost].come_up();
+        world.stream_many(first, first + 9, 3).await;
+        world.unpublished_becomes(0).await;
+        assert_eq!(relays[1 - lost].metric("outbox_published_total").await, 10.0);
+    }
+    assert_first_deliveries_in_order(&world.streamed().await, 20, 3);
+}
+
+#[tokio::test]
+async fn a_replica_that_loses_the_stream_port_gives_way_to_one_that_has_it() {
+    tokio::join!(give_way_for_the_stream_port("outbox"), give_way_for_the_stream_port("outbo*"));
+}

@@ -100,6 +100,10 @@ impl Lease {
         }
     }
 
+    pub fn id(&self) -> i64 {
+        self.id
+    }
+
     pub fn tenure(&self, now: Micros) -> Tenure {
         let is_valid = now < self.until && self.phase == Phase::Serving;
         Tenure { slots: if is_valid { self.tenure.slots } else { 0 }, ..self.tenure }

@@ -25,7 +25,7 @@ pub fn slot_of(lane: LaneId) -> Slots {
     1 << (hash & 63)
 }
 
-/// The brokers that a replica has had for a while, and those that it has lacked for a while.
+/// The brokers and streams that a replica has had for a while, and those that it has lacked for a while.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Reach {
     pub steady: Vec<BrokerId>,

@@ -106,6 +106,9 @@ impl World {
         let mut row = self.table.rows.remove(&id).expect("it is pending");
         if row.available_at > DATABASE_EPOCH + self.now {
             self.table.changes.push((id, row.key));
+            // A watcher sees each note, where a lone outbox would poll for them.
+            let watched = self.replicas.iter_mut().filter(|_| self.scenario.policy.can_rest);
+            watched.for_each(|replica| replica.events.push(Event::Noted));
         }
         row.version = self.table.new_xid() as u32;
         match self.random.u8(..4) {

@@ -98,7 +98,7 @@ impl Scenario {
         let (replicas, window_bytes) = (*random.choice(&[1, 1, 2, 3]).unwrap(), random.usize(200..8000));
         // Only rows changed by hand, or by a replica that overlaps, may be left to the sweep.
         let needs_sweep = edits == Edits::Any || (has_outages && replicas > 1) || reuses_ids;
-        let brokers = random.usize(1..=2);
+        let (brokers, can_rest) = (random.usize(1..=2), random.u8(..4) == 0);
         // Tiny limits bring every boundary within reach of a few hundred rows.
         let policy = Policy {
             brokers,
@@ -113,8 +113,8 @@ impl Scenario {
             sweep_interval: if needs_sweep { 5 * SECOND } else { 86_400 * SECOND },
             shutdown_timeout: 5 * SECOND,
             until_empty: false,
-            can_rest: false,
-            is_one_of_many: false,
+            can_rest,
+            is_one_of_many: can_rest,
             keys_are_indexed: random.bool(),
             page_rows: random.usize(2..16),
             read_ahead_rows: random.usize(2..32),
@@ -201,11 +201,15 @@ impl World {
             }
         }
         self.is_stormy = false;
+        self.end_all_transactions();
+        self.run_for(SECOND);
+        self.cancel_or_advance_tomorrows_rows();
+    }
+
+    fn end_all_transactions(&mut self) {
         while !self.table.open.is_empty() {
             self.end_a_transaction();
         }
-        self.run_for(SECOND);
-        self.cancel_or_advance_tomorrows_rows();
     }
 
     fn await_rows(&mut self, patience: Micros, promise: &str) {
@@ -267,7 +271,17 @@ fn simulate(seed: u64) {
         world.lose_partner();
     } else if has_outages && world.replicas.len() > 1 {
         let owner = world.replicas.iter_mut().max_by_key(|replica| replica.partitions(world.now)).unwrap();
-        *world.random.choice([&mut owner.reads_fail_until, &mut owner.writes_fail_until]).unwrap() = Micros::MAX;
+        match world.random.u8(..if world.scenario.has_streams { 4 } else { 2 }) {
+            0 => owner.reads_fail_until = Micros::MAX,
+            1 => owner.writes_fail_until = Micros::MAX,
+            _ => {
+                owner.lacks_streams = true;
+                streams::STREAM_ROUTES.into_iter().for_each(|route| world.change_leader(route));
+                world.produce();
+                world.end_all_transactions();
+                world.cancel_or_advance_tomorrows_rows();
+            }
+        }
     }
     world.await_rows(RECOVERY, "promise 4");
 
@@ -275,7 +289,9 @@ fn simulate(seed: u64) {
     world.regain_partner();
     world.table.refuses_marks = false;
     world.table.orders.pauses.clear();
-    world.replicas.iter_mut().for_each(|replica| (replica.reads_fail_until, replica.writes_fail_until) = (0, 0));
+    for replica in &mut world.replicas {
+        (replica.reads_fail_until, replica.writes_fail_until, replica.lacks_streams) = (0, 0, false);
+    }
     world.await_rows(RECOVERY + if lasting.contains(&Health::Silent) { CONFIRM_TIMEOUT } else { 0 }, "promise 2");
     world.await_replays();
     assert!(world.promises.deliveries() > 0 || world.scenario.has_bad_rows || world.scenario.reuses_ids);

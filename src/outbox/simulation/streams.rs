@@ -62,8 +62,10 @@ pub fn encode(row: &Row, output: &mut Vec<u8>) -> Result<(), String> {
 
 impl World {
     pub(super) fn carry_out(&mut self, index: usize, order: Order) {
-        let broker = &mut self.streams;
+        let (broker, lacks_streams) = (&mut self.streams, self.replicas[index].lacks_streams);
         let news = match order {
+            Order::Look(place) if lacks_streams => News::Looked(place, None),
+            Order::Dial { link, .. } if lacks_streams => News::Down { link, may_have_gap: false },
             Order::Look(place) => {
                 let layout =
                     [Layout::Stream, Layout::Partitions(vec!["super-0".into(), "super-1".into()])][place].clone();

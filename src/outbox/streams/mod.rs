@@ -12,6 +12,7 @@
 //!    the old ones, and must never get a confirm for a row that the stream lacks.
 
 mod request;
+mod sight;
 mod target;
 mod writer;
 
@@ -20,10 +21,13 @@ use std::collections::VecDeque;
 pub use self::request::{
     Answer, Batch, Closed, DialId, Doubt, Encoder, Layout, Messages, News, Number, Numbered, Opened, Order, Step,
 };
-use self::target::Target;
+use self::{sight::Sight, target::Target};
 use super::{
     Orders, Policy,
-    lease::Tenure,
+    lease::{
+        Tenure,
+        share::{Reach, Replica},
+    },
     settler::Progress,
     sink::{Manner, Offer, Sink},
 };
@@ -34,6 +38,9 @@ use crate::{
 
 /// What RabbitMQ's Rust and Node clients hash a key with, to pick a super stream's partition.
 const PARTITION_SEED: u32 = 104_729;
+
+/// In a `Reach`, the listed streams come after every broker.
+const FIRST_IN_REACH: usize = 64;
 
 pub enum Effect {
     Settled(RowId, Outcome),
@@ -61,6 +68,7 @@ struct Listed {
     /// `None` while a look is under way.
     look_at: Option<Micros>,
     failed_looks: u32,
+    sight: Sight,
     /// What the first row that had to wait was addressed to.
     wanted_as: Option<Shut>,
 }
@@ -70,9 +78,13 @@ impl Listed {
         (self.layout.is_none() && self.failed_looks > 0) || self.targets.iter().any(Target::is_failing)
     }
 
+    fn is_out_of_reach(&self, is_owner: bool) -> bool {
+        if is_owner { self.is_failing() } else { self.sight.has_failed() }
+    }
+
     /// One that fails may have been made anew, with other partitions.
-    fn look_due_at(&self) -> Option<Micros> {
-        self.look_at.filter(|_| self.layout.is_none() || self.is_failing())
+    fn look_due_at(&self, is_owner: bool) -> Option<Micros> {
+        self.look_at.filter(|_| self.sight.wants_looks() || (is_owner && (self.layout.is_none() || self.is_failing())))
     }
 
     fn exchange(&self) -> &str {
@@ -94,8 +106,8 @@ pub struct Streams {
 impl Streams {
     pub fn new(policy: Policy, names: &[String], encoder: Encoder, random: fastrand::Rng) -> Self {
         let listed = |name: &String| {
-            let (layout, targets, wanted_as) = Default::default();
-            Listed { name: name.clone(), layout, targets, look_at: Some(0), failed_looks: 0, wanted_as }
+            let (layout, targets, sight, wanted_as) = Default::default();
+            Listed { name: name.clone(), layout, targets, look_at: Some(0), failed_looks: 0, sight, wanted_as }
         };
         let outputs = Outputs { effects: VecDeque::new(), random };
         Self {
@@ -125,9 +137,9 @@ impl Streams {
 
     /// `is_declared` says that `[topology]` has had its chance.
     pub fn advance(&mut self, now: Micros, tenure: Tenure, is_declared: bool) {
-        (self.tenure, self.may_look) = (tenure, is_declared && tenure.slots != 0);
+        (self.tenure, self.may_look) = (tenure, is_declared);
         for (place, listed) in self.listed.iter_mut().enumerate() {
-            if self.may_look && listed.look_due_at().is_some_and(|at| at <= now) {
+            if self.may_look && listed.look_due_at(tenure.slots != 0).is_some_and(|at| at <= now) {
                 listed.look_at = None;
                 self.outputs.order(Order::Look(place));
             }
@@ -199,7 +211,11 @@ impl Streams {
     }
 
     pub fn next_deadline(&self) -> Option<Micros> {
-        let looks = self.listed.iter().filter_map(Listed::look_due_at).filter(|_| self.may_look);
+        let looks = self
+            .listed
+            .iter()
+            .filter_map(|listed| listed.look_due_at(self.tenure.slots != 0))
+            .filter(|_| self.may_look);
         let targets = self.listed.iter().flat_map(|listed| &listed.targets);
         looks.chain(targets.filter_map(|target| target.next_deadline(self.tenure, &self.policy))).min()
     }
@@ -213,7 +229,23 @@ impl Streams {
     }
 
     pub fn is_failing(&self) -> bool {
-        self.tenure.slots != 0 && self.listed.iter().any(Listed::is_failing)
+        self.listed.iter().any(|listed| listed.is_out_of_reach(self.tenure.slots != 0))
+    }
+
+    /// A replica shows that it reaches a stream only while another says that it does not.
+    pub fn compare_with<'a>(&mut self, others: impl Iterator<Item = &'a Replica> + Clone) {
+        for (id, listed) in (FIRST_IN_REACH..).zip(&mut self.listed) {
+            listed.sight.set_lost_elsewhere(others.clone().any(|other| other.report.reach.lost.contains(&id)));
+        }
+    }
+
+    pub fn add_reach(&self, now: Micros, reach: &mut Reach) {
+        for (id, listed) in (FIRST_IN_REACH..).zip(&self.listed) {
+            reach.steady.extend(listed.sight.is_steady(now).then_some(id));
+            reach
+                .lost
+                .extend((listed.sight.is_lost(now) && listed.is_out_of_reach(self.tenure.slots != 0)).then_some(id));
+        }
     }
 
     pub fn has_rows_waiting(&self) -> bool {
@@ -232,6 +264,7 @@ impl Streams {
     fn looked(&mut self, now: Micros, place: usize, layout: Option<Layout>) {
         let listed = &mut self.listed[place];
         listed.failed_looks += 1;
+        listed.sight.looked(now, layout.is_some());
         listed.look_at = Some(now + RECONNECT.after(listed.failed_looks, &mut self.outputs.random));
         let Some(layout) = layout.filter(|layout| listed.layout.as_ref() != Some(layout)) else { return };
         listed.targets.iter_mut().for_each(|target| target.give_up(now, &mut self.outputs));

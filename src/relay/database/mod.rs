@@ -194,7 +194,9 @@ impl Database {
         let mut report = shared.telemetry.board().report(&links, &Default::default());
         report.reach = LinkHealth::reach(now, shared.links.iter().map(|link| &link.health));
         let all = || entries.values().map(|entry| &entry.served);
-        let failing = all().filter(|served| served.desk.reporter.has_failed_for(GRACE)).take(MOST_FAILING_TOLD);
+        let lacking = self.shifts.values().filter(|shift| shift.outbox.has_lost_a_stream(now));
+        let failing = all().filter(|served| served.desk.reporter.has_failed_for(GRACE));
+        let failing = lacking.map(|shift| &shift.served).chain(failing).take(MOST_FAILING_TOLD);
         let failing = failing.map(|served| hash_of(served.schema())).collect();
         let are_notified =
             self.wakeups_work && all().filter(|served| served.can_rest()).all(|served| served.can_be_notified());
