@@ -9,7 +9,7 @@ use super::{
 use crate::{
     config::{Needs, Settings},
     postgres::{
-        Grantee, OptionalIndex, Session, Shape, Step, Store, Tour, apply_step, installed_version, migrate,
+        Grantee, Migrated, OptionalIndex, Session, Shape, Step, Store, Tour, apply_step, installed_version, migrate,
         migration_script, missing_steps,
     },
 };
@@ -81,7 +81,10 @@ async fn one(session: &mut Session, shared: &Arc<Settings>, arguments: &Argument
     }
 
     let schema = &settings.database.schema;
-    let (before, after) = migrate(session, settings).await?;
+    let Migrated { before, after, was_renamed } = migrate(session, settings).await?;
+    if was_renamed {
+        print("done: the functions use the schema's new name")?;
+    }
     print(format!(
         "the schema {schema} is {} version {after}",
         if before == after { "up to date, at" } else { "now at" }

@@ -91,24 +91,21 @@ impl Settings {
     pub fn choose(all: Vec<Self>, names: &[String]) -> Result<Vec<Self>, SettingsError> {
         let choose = |name: &String| {
             let (section, schema) = name.split_once('/').unwrap_or(("", name));
-            let of_pattern = all.iter().filter(|settings| settings.name == section && settings.is_pattern());
+            let mut of_pattern = all.iter().filter(|settings| settings.name == section && settings.is_pattern());
             let is_named = |settings: &&Self| {
-                settings.name.eq_ignore_ascii_case(name) || (all.len() == 1 && settings.database.schema == *name)
+                settings.name.eq_ignore_ascii_case(name)
+                    || (all.len() == 1 && settings.database.schema == *name)
+                    || (settings.name == section && settings.database.schema == schema)
             };
-            let found = all
-                .iter()
-                .find(is_named)
-                .cloned()
-                .or_else(|| of_pattern.filter_map(|settings| settings.of_schema(schema)).next());
-            found
-                .filter(|settings| is_plain_name(&settings.database.schema.replace('*', "_")) && !name.contains('*'))
-                .ok_or_else(|| {
-                    let known: Vec<_> = all.iter().take(20).map(Self::name_with_pattern).collect();
-                    SettingsError(vec![format!(
-                        "--outbox: the settings have no outbox {name:?}, only {}",
-                        known.join(", ")
-                    )])
-                })
+            let of_schema =
+                || of_pattern.find_map(|settings| settings.of_schema(schema)).filter(|_| is_plain_name(schema));
+            all.iter().find(is_named).cloned().or_else(of_schema).ok_or_else(|| {
+                let known: Vec<_> = all.iter().take(20).map(Self::name_with_pattern).collect();
+                SettingsError(vec![format!(
+                    "--outbox: the settings have no outbox {name:?}, only {}",
+                    known.join(", ")
+                )])
+            })
         };
         let names = std::collections::BTreeSet::from_iter(names);
         if names.is_empty() { Ok(all) } else { names.into_iter().map(choose).collect() }

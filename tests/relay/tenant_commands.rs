@@ -103,3 +103,28 @@ async fn the_granted_role_serves_every_tenant() {
     assert!(!relay.stop().await.succeeded().stderr.contains("ERROR"));
     assert_eq!(world.number("SELECT count(*) FROM outbox_0.members").await, 0);
 }
+
+#[tokio::test]
+async fn a_renamed_schema_is_refused_until_migrate_has_its_functions_follow() {
+    let world = World::with_tenants(1).await;
+    world.insert_in(0, "'ok'", 1, 1, 0).await;
+    // A new tenant takes the old name, so that the old functions would work, on its tables.
+    world.sql("ALTER SCHEMA outbox_0 RENAME TO outbox_1").await;
+    world.add_tenants(0..1).await;
+    world.run("status --outbox outbox_1").await.failed_with(1, "was renamed, and its functions still use outbox_0");
+    world
+        .run("status --outbox outbox_2")
+        .await
+        .failed_with(1, "or make it with `outbox-relay migrate --outbox outbox_2`");
+
+    assert!(
+        world.run("migrate --outbox outbox_*").await.succeeded().stdout.contains("== outbox_1\ndone: the functions")
+    );
+    let stale =
+        "SELECT count(*) FROM pg_proc WHERE pronamespace = 'outbox_1'::regnamespace AND prosrc ~ 'outbox_0(?!'', 2)'";
+    assert_eq!(world.number(stale).await, 0);
+    world.sql("DROP SCHEMA outbox_0 CASCADE").await;
+    world.insert_in(1, "'ok'", 2, 2, 0).await;
+    world.relay_all().await.succeeded();
+    assert_eq!(world.received().await, [1, 2]);
+}

@@ -247,6 +247,8 @@ async fn named_outboxes_have_their_own_databases_brokers_streams_and_inboxes() {
     assert_eq!((world.streamed().await.len(), numbers(&eu.drain("orders").await)), (100, vec![1]));
     assert_eq!((relay.get("/readyz").await.0, relay.metric("outbox_databases_down").await), (200, 1.0));
     relay.metric_becomes("outbox_inbox_received_total{queue=\"eu/taken\"}", 1.0).await;
+    away.go_down();
+    assert!(world.run("doctor").await.stdout.contains("as eu reaches it: commits wake the relay"));
     assert!(world.run("status --inbox").await.succeeded().stdout.contains("taken"));
 }
 

@@ -76,6 +76,15 @@ impl Findings {
         }
     }
 
+    /// Takes in those of a server, and says whose it is if there are several.
+    pub fn add_server(&mut self, outbox: Option<&str>, Self(own): Self) {
+        let named = |new: Finding| match outbox {
+            Some(outbox) => Finding { finding: format!("as {outbox} reaches it: {}", new.finding), ..new },
+            None => new,
+        };
+        self.0.extend(own.into_iter().map(named));
+    }
+
     pub fn put_worst_first(&mut self) {
         self.0.sort_by_key(|finding| Reverse(finding.level));
     }

@@ -66,12 +66,14 @@ async fn check_many(findings: &mut Findings, outboxes: &Outboxes, definitions: O
             by_brokers.push((settings.clone(), Addressed::default()));
         }
     }
-    let mut last: Option<Arc<Settings>> = None;
+    let (mut last, has_many_databases) = (None::<Arc<Settings>>, Settings::by_database(&outboxes.0).len() > 1);
     let check = async |tour: &mut Tour, settings: &Arc<Settings>| {
         let mut own = Findings::default();
         let Some(addressed) = check_database(&mut own, tour, settings, definitions).await else { return Ok(own) };
         if last.replace(settings.clone()).is_none_or(|last| !last.database.is_reached_like(&settings.database)) {
-            check_wakeups(findings, settings, None).await;
+            let mut of_server = Findings::default();
+            check_wakeups(&mut of_server, settings, None).await;
+            findings.add_server(has_many_databases.then_some(&settings.name), of_server);
         }
         for (_, all) in by_brokers.iter_mut().filter(|(known, _)| has_same_brokers(known, settings)) {
             all.exchanges.extend(addressed.exchanges.iter().cloned());
@@ -89,7 +91,9 @@ async fn check_many(findings: &mut Findings, outboxes: &Outboxes, definitions: O
         findings.merge(&name, own.unwrap_or(failed));
     }
     for (settings, addressed) in &by_brokers {
-        check_brokers(findings, settings, addressed).await;
+        let mut of_server = Findings::default();
+        check_brokers(&mut of_server, settings, addressed).await;
+        findings.add_server((by_brokers.len() > 1).then_some(&settings.name), of_server);
     }
     findings.put_worst_first();
 }

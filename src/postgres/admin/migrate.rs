@@ -38,6 +38,8 @@ struct Installed {
     has_schema: bool,
     version: usize,
     adopted: Option<String>,
+    /// What its functions call it, if it has been renamed.
+    former_name: Option<String>,
 }
 
 /// A newer schema passes, so that old and new relays can overlap in a deploy.
@@ -45,7 +47,15 @@ pub async fn check_schema(session: &mut Session, settings: &Settings) -> Result<
     let installed = installed(session, settings).await?;
     let schema = &settings.database.schema;
     let problem = match installed.version {
+        0 if settings.is_one_of_many && !installed.has_schema => format!(
+            "there is no schema {schema}; check the name, or make it with `outbox-relay migrate --outbox {}`",
+            settings.name
+        ),
         0 => format!("the schema {schema} is not set up; run `outbox-relay migrate`"),
+        _ if installed.former_name.is_some() => format!(
+            "the schema {schema} was renamed, and its functions still use {}; run `outbox-relay migrate`",
+            installed.former_name.unwrap_or_default()
+        ),
         version if version < MIGRATIONS.len() => {
             format!("the schema {schema} is at version {version} of {}; run `outbox-relay migrate`", MIGRATIONS.len())
         }
@@ -86,12 +96,17 @@ pub fn migration_script(settings: &Settings, from: usize) -> String {
     script
 }
 
-/// Returns the version before and after.
-pub async fn migrate(session: &mut Session, settings: &Settings) -> Result<(usize, usize)> {
+pub struct Migrated {
+    pub before: usize,
+    pub after: usize,
+    pub was_renamed: bool,
+}
+
+pub async fn migrate(session: &mut Session, settings: &Settings) -> Result<Migrated> {
     until_locks_are_free(async || try_migrate(session, settings).await).await
 }
 
-async fn try_migrate(session: &mut Session, settings: &Settings) -> Result<(usize, usize)> {
+async fn try_migrate(session: &mut Session, settings: &Settings) -> Result<Migrated> {
     let schema = &settings.database.schema;
     // Other migrations are waited for. A producer's lock is not: inserts would queue behind us.
     let begin = format!(
@@ -109,12 +124,17 @@ async fn try_migrate(session: &mut Session, settings: &Settings) -> Result<(usiz
     migrated
 }
 
-async fn migrate_locked(session: &mut Session, settings: &Settings) -> Result<(usize, usize)> {
+async fn migrate_locked(session: &mut Session, settings: &Settings) -> Result<Migrated> {
     let schema = &settings.database.schema;
     let before = installed(session, settings).await?;
     // Even with IF NOT EXISTS this needs a privilege that the owner of a ready-made schema may lack.
     if !before.has_schema {
         session.script(&format!("CREATE SCHEMA \"{schema}\"")).await?;
+    }
+    if let Some(old) = &before.former_name {
+        session
+            .script(&fill(include_str!("sql/rename.sql"), |hole| Some(if hole == "old" { old } else { schema })))
+            .await?;
     }
     if before.version < MIGRATIONS.len() {
         session.script(&steps_after(before.version, settings)).await?;
@@ -132,7 +152,11 @@ async fn migrate_locked(session: &mut Session, settings: &Settings) -> Result<(u
         );
         session.script(&adopt(settings)).await?;
     }
-    Ok((before.version, before.version.max(MIGRATIONS.len())))
+    Ok(Migrated {
+        before: before.version,
+        after: before.version.max(MIGRATIONS.len()),
+        was_renamed: before.former_name.is_some(),
+    })
 }
 
 fn steps_after(version: usize, settings: &Settings) -> String {
@@ -175,19 +199,22 @@ async fn installed(session: &mut Session, settings: &Settings) -> Result<Install
     ensure!(is_plain_name(schema), SchemaError(problem));
     // The catalogs are read directly, since a name looked up earlier in a transaction stays cached.
     let look = Statement::plain(
-        "SELECT count(*) > 0, bool_or(c.relname = 'schema_migrations') IS TRUE, count(c.oid) = 3 FROM pg_namespace n
+        "SELECT count(*) > 0, bool_or(c.relname = 'schema_migrations') IS TRUE, count(c.oid) = 3,
+                (SELECT min(substring(prosrc FROM '\"([A-Za-z0-9_-]+)\"[.]replicas')) FROM pg_proc WHERE proname = 'heartbeat' AND pronamespace = (SELECT oid FROM pg_namespace WHERE nspname = $1::text))
+         FROM pg_namespace n
          LEFT JOIN pg_class c ON c.relnamespace = n.oid AND c.relname IN ('schema_migrations', 'control', 'replicas')
          WHERE n.nspname = $1::text",
     );
     let rows = session.query(&look, &[schema.as_str().into()]).await?;
     let mut fields = Fields::of_first(&rows)?;
-    let mut installed = Installed { has_schema: fields.take()?, version: 0, adopted: None };
+    let mut installed = Installed { has_schema: fields.take()?, version: 0, adopted: None, former_name: None };
     if fields.take()? {
         let is_ours: bool = fields.take()?;
         let problem = format!(
             "the schema {schema} has another tool's schema_migrations; set database.schema to one that is the relay's alone"
         );
         ensure!(is_ours, SchemaError(problem));
+        installed.former_name = fields.take::<Option<String>>()?.filter(|name| name != schema);
         let sql = format!(
             "SELECT (SELECT max(version) FROM \"{schema}\".schema_migrations), adopted FROM \"{schema}\".control"
         );
