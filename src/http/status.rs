@@ -50,7 +50,7 @@ fn of_one(board: &Board, name: &str, outbox: &OutboxBoard) -> Value {
     json!({
         "outbox": name,
         "problems": problems::of_one(board, outbox),
-        "is_active": outbox.partitions > 0 || outbox.duty == Duty::Resting,
+        "is_active": outbox.partitions_owned() > 0,
         "oldest_age_seconds": outbox.oldest_age_seconds(),
         "errors": board.errors_of(outbox),
         "brokers": links.collect::<Vec<_>>(),

@@ -178,6 +178,11 @@ impl OutboxBoard {
         self.errors.keys().next().is_some_and(|&job| job <= Job::Marking)
     }
 
+    /// One that rests has no lease, but this replica answers for it once it has opened it.
+    pub fn partitions_owned(&self) -> usize {
+        if self.duty == Duty::Resting { (!self.errors.contains_key(&Job::Database)).into() } else { self.partitions }
+    }
+
     pub fn is_paused(&self) -> bool {
         self.pauses.iter().any(|pause| pause.exchange.is_none())
     }

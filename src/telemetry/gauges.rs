@@ -64,7 +64,7 @@ fn of_links(gauges: &Gauges, board: &Board) {
 fn of_rows(gauges: &Gauges, board: &Board, exchanges: &Exchanges) {
     let ours = || board.ours().map(|(_, outbox)| outbox);
     let surveys = || ours().filter_map(|outbox| outbox.survey.as_deref());
-    let partitions = ours().map(|outbox| if outbox.duty == Duty::Resting { 1 } else { outbox.partitions });
+    let partitions = ours().map(OutboxBoard::partitions_owned);
     gauges.one("outbox_partitions_owned", "Partitions that this replica publishes", partitions.sum::<usize>() as f64);
     let by_state = board.counts().into_iter().flat_map(|counts| counts.by_state());
     // An outbox that rests with nothing unpublished is not counted.

@@ -196,6 +196,7 @@ async fn a_sidecar_waits_for_the_schema_and_healthcheck_tells_alive_from_ready()
     relay.logs("outbox-relay migrate").await;
     world.run("healthcheck").await.succeeded();
     world.run("healthcheck --ready").await.failed_with(1, "503");
+    assert_eq!(relay.metric("outbox_partitions_owned").await, 0.0);
     world.run("run").await.failed_with(1, "set http.listen");
 
     world.run("migrate").await.succeeded();
