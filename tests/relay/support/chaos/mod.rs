@@ -19,7 +19,7 @@ use sqlx::{AssertSqlSafe, Connection, PgConnection, Row};
 use tokio::time::sleep;
 
 pub use self::check::Verdict;
-use super::{Process, Proxy, Server, World, at_port, cluster, eventually, port_of, world::UNPUBLISHED};
+use super::{Process, Proxy, Server, World, at_port, eventually, port_of, world::UNPUBLISHED};
 
 const WINDOW: usize = 256;
 const PARTITIONS: usize = 2;
@@ -93,13 +93,13 @@ struct Progress {
     allowed: AtomicUsize,
 }
 
-struct Chaos {
+struct Chaos<'a> {
     world: World,
     relays: Vec<Relay>,
     postgres: Server,
     /// Leads the writers and the relays to the primary.
     address: Proxy,
-    nodes: Vec<Server>,
+    nodes: &'a mut [Server],
     random: fastrand::Rng,
     /// SQL for the message ids of the rows that have numbers.
     numbered: &'static str,
@@ -108,8 +108,8 @@ struct Chaos {
 }
 
 /// Returns the verdicts on the queue, on the stream and on the workers' effects. Panics if a promise was broken.
-pub async fn run(plan: Plan) -> [Verdict; 3] {
-    let mut chaos = Chaos::start(plan).await;
+pub async fn run(plan: Plan, cluster: &mut [Server]) -> [Verdict; 3] {
+    let mut chaos = Chaos::start(plan, cluster).await;
     let progress = Arc::new(Progress::default());
     let writers: Vec<_> = (0..WRITERS)
         .map(|number| tokio::spawn(write(chaos.world.database_url.clone(), plan, number, progress.clone())))
@@ -185,12 +185,16 @@ pub async fn run(plan: Plan) -> [Verdict; 3] {
     let effects = chaos.world.texts("SELECT message_id FROM effects ORDER BY number").await;
     let effects = check::check(&chaos.committed("true").await, &effects, &[]);
     assert!(is_whole(&effects) && effects.duplicates == 0, "{plan:?}: {effects:#?}");
+    // The cluster may serve another run.
+    for name in ["inbox", "work", "stream"] {
+        chaos.world.channel.queue_delete(name.into(), Default::default()).await.unwrap();
+    }
     [queue, stream, effects]
 }
 
-impl Chaos {
-    async fn start(plan: Plan) -> Self {
-        let (postgres, nodes) = tokio::join!(Server::started("postgres", ""), cluster());
+impl<'a> Chaos<'a> {
+    async fn start(plan: Plan, nodes: &'a mut [Server]) -> Self {
+        let postgres = Server::started("postgres", "").await;
         let address = Proxy::to(&postgres.url());
         let mut world = World::on(&address.url, Some(&nodes[0].url())).await.furnished().await;
         world.queue("work", "quorum", &[]).await;
