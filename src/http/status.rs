@@ -6,7 +6,7 @@ use super::problems;
 use crate::{
     message::{Reason, Shut},
     postgres::{FailureGroup, ReplayReport},
-    telemetry::{Board, Duty, OutboxBoard, QueueBoard, Telemetry},
+    telemetry::{Board, OutboxBoard, QueueBoard, Telemetry},
 };
 
 const LISTED_OUTBOXES: usize = 100;
