@@ -52,6 +52,7 @@ impl Publisher {
     pub fn attach(&mut self, now: Micros, link: Link) {
         self.link = Some(link);
         self.blame.connected(now);
+        self.fairness.iter_mut().for_each(Fairness::reconnected);
     }
 
     pub fn offer(
@@ -75,7 +76,7 @@ impl Publisher {
         match encode(row, sender, broker, link.frame_max()) {
             Ok(envelope) => {
                 self.blame.sent(now, id, row, channel, manner);
-                self.fairness.iter_mut().for_each(|fairness| fairness.sent(id, bytes));
+                self.fairness.iter_mut().for_each(|fairness| fairness.sent(now, id, bytes));
                 link.publish(channel, id, envelope, std::mem::take(&mut row.message.body));
                 Offer::Taken { is_apart: channel != MAIN }
             }
@@ -134,7 +135,7 @@ impl Publisher {
         for event in self.happened.drain(..) {
             match event {
                 LinkEvent::Fate(channel, id, fate) => {
-                    self.fairness.iter_mut().for_each(|fairness| fairness.settled(id));
+                    self.fairness.iter_mut().for_each(|fairness| fairness.settled(now, id, fate == Fate::Acked));
                     news.push(News::Settled(id, self.blame.judge(now, channel, id, fate)));
                 }
                 LinkEvent::Opened(channel) => self.blame.opened(now, channel),
