@@ -1,69 +1,95 @@
 //! Connections that take turns at the requests of many outboxes.
+//!
+//! A server plans each statement anew on each connection, which costs as much as running it several times.
+//! So a request waits a little for a connection that has had its like before.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     time::{Duration, Instant},
 };
 
-use rustc_hash::FxHashSet;
-use tokio::sync::Semaphore;
+use futures_util::future::select_all;
+use rustc_hash::FxHashMap;
+use tokio::{
+    sync::{Mutex, MutexGuard},
+    time::timeout,
+};
 
 use super::{Address, Session};
 
 /// A server keeps the plans and the catalog entries of all that a connection has touched, until it ends.
 const MAX_USERS: usize = 256;
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
+/// A user that has waited this long in all for one connection is busy enough to be worth another.
+const PATIENCE: Duration = Duration::from_millis(30);
 
-/// Names one outbox.
-pub type User = u64;
+/// One outbox, and whether it writes.
+pub type User = (u64, bool);
 
-struct Spare {
-    session: Session,
-    users: FxHashSet<User>,
-    since: Instant,
+struct Seat {
+    session: Mutex<Session>,
+    /// How long each has waited for it.
+    users: RefCell<FxHashMap<User, Duration>>,
+    used_at: Cell<Instant>,
 }
 
 pub struct Pool {
-    address: Address,
     deadline: Duration,
-    turns: Semaphore,
-    spare: RefCell<Vec<Spare>>,
+    seats: Vec<Seat>,
+    /// When a connection last went without an answer. Those last used before would each have to wait out their deadline too.
+    lost_at: Cell<Option<Instant>>,
 }
 
 impl Pool {
     pub fn new(address: &Address, size: usize, deadline: Duration) -> Self {
-        Self { address: address.clone(), deadline, turns: Semaphore::new(size), spare: RefCell::default() }
+        let seat = |_| Seat {
+            session: Session::at(address.clone()).into(),
+            users: RefCell::default(),
+            used_at: Instant::now().into(),
+        };
+        Self { deadline, seats: (0..size).map(seat).collect(), lost_at: Cell::default() }
     }
 
-    /// Requests are served in the order of their coming, on a connection that knows the user if one is free.
+    /// Requests are served in the order of their coming.
     pub async fn lend<T>(&self, user: User, work: impl AsyncFnOnce(&mut Session) -> T) -> T {
-        let _turn = self.turns.acquire().await;
-        let Spare { mut session, mut users, .. } = self.take(user);
-        users.insert(user);
+        let (seat, mut session) = self.take(user).await;
+        if self.lost_at.get() >= Some(seat.used_at.get()) || seat.users.borrow().len() >= MAX_USERS {
+            session.disconnect();
+        }
+        if !session.is_connected() {
+            seat.users.take();
+        }
+        seat.users.borrow_mut().entry(user).or_default();
         session.set_deadline(self.deadline);
         let result = work(&mut session).await;
-        let mut spare = self.spare.borrow_mut();
-        // The others would each have to wait out their deadline too.
         if session.take_loss() {
-            spare.clear();
+            self.lost_at.set(Some(Instant::now()));
         }
-        if session.is_connected() && users.len() < MAX_USERS {
-            spare.push(Spare { session, users, since: Instant::now() });
-        }
+        seat.used_at.set(Instant::now());
         result
     }
 
     pub fn close_idle(&self) {
-        self.spare.borrow_mut().retain(|spare| spare.since.elapsed() < IDLE_LIMIT);
+        let is_stale = |used_at: Instant| used_at.elapsed() >= IDLE_LIMIT || self.lost_at.get() >= Some(used_at);
+        for seat in self.seats.iter().filter(|seat| is_stale(seat.used_at.get())) {
+            seat.session.try_lock().iter_mut().for_each(|session| session.disconnect());
+        }
     }
 
-    fn take(&self, user: User) -> Spare {
-        let mut spare = self.spare.borrow_mut();
-        match spare.iter().rposition(|spare| spare.users.contains(&user)).or(spare.len().checked_sub(1)) {
-            Some(place) => spare.remove(place),
-            None => {
-                Spare { session: Session::at(self.address.clone()), users: Default::default(), since: Instant::now() }
+    async fn take(&self, user: User) -> (&Seat, MutexGuard<'_, Session>) {
+        let known = || self.seats.iter().filter_map(|seat| Some((seat, *seat.users.borrow().get(&user)?)));
+        if let Some(free) = known().find_map(|(seat, _)| Some((seat, seat.session.try_lock().ok()?))) {
+            return free;
+        }
+        if let Some((seat, waited)) = known().find(|&(_, waited)| waited < PATIENCE && self.seats.len() > 1) {
+            let started = Instant::now();
+            let session = timeout(PATIENCE - waited, seat.session.lock()).await;
+            seat.users.borrow_mut().entry(user).and_modify(|waited| *waited += started.elapsed());
+            if let Ok(session) = session {
+                return (seat, session);
             }
         }
+        let (session, place, _) = select_all(self.seats.iter().map(|seat| Box::pin(seat.session.lock()))).await;
+        (&self.seats[place], session)
     }
 }

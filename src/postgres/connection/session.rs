@@ -38,7 +38,7 @@ pub struct Session {
     address: Address,
     deadline: Duration,
     open: Option<Open>,
-    /// A prepared statement went missing or was already there, so a pooler is in between.
+    /// A prepared statement went missing, so a pooler is in between.
     is_pooled: bool,
     takes_standby: bool,
     /// The last statement got no answer, or the server is going down.
@@ -129,16 +129,21 @@ impl Session {
         statement: &Statement,
         arguments: &[Literal],
     ) -> Result<Vec<PgRow>> {
-        let open = self.open().await?;
-        let (must_spool, is_prepared) = (open.reached.is_unix_socket, open.prepared.contains(&statement.name));
-        if !(self.is_pooled || (statement.is_bulky && must_spool)) {
-            if !is_prepared {
-                self.prepare(statement).await?;
-            }
+        let must_spool = self.open().await?.reached.is_unix_socket && statement.is_bulky;
+        while !(self.is_pooled || must_spool) {
+            let is_prepared = self.open().await?.prepared.contains(&statement.name);
+            let prepare = if is_prepared { String::new() } else { statement.prepare() };
             let settings = self.run_settings(statement);
-            match self.bare(format!("{settings}{extra_settings}{}", statement.execute(arguments))).await {
-                Err(error) if code_of(&error) == UNKNOWN_STATEMENT => self.is_pooled = true,
-                rows => return rows,
+            let rows = self.bare(format!("{settings}{extra_settings}{prepare}{}", statement.execute(arguments))).await;
+            // A statement stays prepared even if its first run fails.
+            let code = rows.as_ref().err().map(code_of);
+            if !is_prepared && code.is_none_or(|code| code == DUPLICATE_STATEMENT) {
+                self.open.iter_mut().for_each(|open| _ = open.prepared.insert(statement.name.clone()));
+            }
+            match code {
+                Some(UNKNOWN_STATEMENT) => self.is_pooled = true,
+                Some(DUPLICATE_STATEMENT) if !is_prepared => {}
+                _ => return rows,
             }
         }
         let mut rows = Vec::new();
@@ -172,14 +177,6 @@ impl Session {
         let mut rows = Vec::new();
         self.send(sql, gather(&mut rows)).await?;
         Ok(rows)
-    }
-
-    async fn prepare(&mut self, statement: &Statement) -> Result<()> {
-        match self.script(&statement.prepare()).await {
-            Err(error) if code_of(&error) != DUPLICATE_STATEMENT => return Err(error),
-            _ => self.open.iter_mut().for_each(|open| _ = open.prepared.insert(statement.name.clone())),
-        };
-        Ok(())
     }
 
     fn settings(&self) -> String {
