@@ -24,26 +24,9 @@ pub async fn report(tenants: usize) {
     world.queue("quiet", "quorum", &[]).await;
     world.bind("quiet", "events", "quiet").await;
 
-    let mut rates = Vec::new();
-    for _ in 0..rounds() {
-        fill(&world, "outbox", ROWS).await;
-        let alone = drain(&world, world.relay()).await.0;
-        for tenant in 0..tenants {
-            fill(&world, &format!("outbox_{tenant}"), ROWS / tenants).await;
-        }
-        let relay = world.set("database.schema", "outbox_*").relay();
-        rates.push((drain(&world, relay).await, alone));
-        world.set("database.schema", "outbox");
+    for rows in [ROWS, 1_000_000] {
+        backlogs(&mut world, tenants, rows).await;
     }
-    let figure = |pick: fn(&(Drained, f64)) -> f64| median(rates.iter().map(pick));
-    println!(
-        "  {:26}{:.0} rows/s, {:.2} of one outbox's  {:.0} MB  {:.0} connections",
-        format!("{tenants} backlogs"),
-        figure(|run| run.0.0),
-        figure(|run| run.0.0 / run.1),
-        figure(|run| run.0.1),
-        figure(|run| run.0.2 as f64)
-    );
 
     let (relay, started) = (world.set("database.schema", "outbox_*").relay(), Instant::now());
     insert(&world, tenants - 1).await;
@@ -67,6 +50,30 @@ pub async fn report(tenants: usize) {
     }
 }
 
+/// The same rows in one outbox and spread over all, in turn.
+async fn backlogs(world: &mut World, tenants: usize, rows: usize) {
+    let mut rates = Vec::new();
+    for _ in 0..rounds() {
+        fill(world, "outbox", rows).await;
+        let alone = drain(world, world.relay(), rows).await.0;
+        for tenant in 0..tenants {
+            fill(world, &format!("outbox_{tenant}"), rows / tenants).await;
+        }
+        let relay = world.set("database.schema", "outbox_*").relay();
+        rates.push((drain(world, relay, rows).await, alone));
+        world.set("database.schema", "outbox");
+    }
+    let figure = |pick: fn(&(Drained, f64)) -> f64| median(rates.iter().map(pick));
+    println!(
+        "  {:26}{:.0} rows/s, {:.2} of one outbox's  {:.0} MB  {:.0} connections",
+        format!("{tenants} backlogs of {}", rows / tenants),
+        figure(|run| run.0.0),
+        figure(|run| run.0.0 / run.1),
+        figure(|run| run.0.1),
+        figure(|run| run.0.2 as f64)
+    );
+}
+
 async fn fill(world: &World, schema: &str, rows: usize) {
     world
         .sql(&format!(
@@ -77,13 +84,13 @@ async fn fill(world: &World, schema: &str, rows: usize) {
 }
 
 /// From the start of the process to the last confirm.
-async fn drain(world: &World, mut relay: Process) -> Drained {
+async fn drain(world: &World, mut relay: Process, rows: usize) -> Drained {
     let (started, mut connections) = (Instant::now(), 0);
-    while relay.metric("outbox_published_total").await < ROWS as f64 {
+    while relay.metric("outbox_published_total").await < rows as f64 {
         connections = world.relay_connections().await.max(connections);
         sleep(Duration::from_millis(200)).await;
     }
-    let figures = (ROWS as f64 / started.elapsed().as_secs_f64(), relay.peak_megabytes(), connections);
+    let figures = (rows as f64 / started.elapsed().as_secs_f64(), relay.peak_megabytes(), connections);
     relay.stop().await.succeeded();
     fresh_queue(world, "quorum").await;
     world.sql("CHECKPOINT").await;

@@ -13,6 +13,8 @@ use crate::{
 
 /// How long an outcome waits for others to share its statement.
 const LINGER: Micros = 20 * MILLISECOND;
+/// Each of many outboxes has few rows at a time, and a statement costs as much as fifty marks.
+const LINGER_AMONG_MANY: Micros = 100 * MILLISECOND;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Mark {
@@ -276,7 +278,7 @@ impl Settler {
 
     fn start_lingering(&mut self, now: Micros) {
         if self.marks.is_empty() && self.records.is_empty() {
-            self.write_at = now + LINGER;
+            self.write_at = now + if self.policy.is_one_of_many { LINGER_AMONG_MANY } else { LINGER };
         }
     }
 }

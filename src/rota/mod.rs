@@ -40,12 +40,13 @@ pub struct Traits {
     pub glance_interval: Micros,
 }
 
-#[derive(Clone, Copy)]
+/// What a glance shows.
+#[derive(Clone, Copy, PartialEq)]
 pub enum Seen {
     Nothing,
     Work,
-    /// Its counters cannot be read, or it has links of its own, so it must stay awake.
-    CannotRest,
+    /// Many unpublished rows, which may all be waiting for something.
+    Backlog,
 }
 
 #[derive(Debug, PartialEq)]
@@ -59,12 +60,19 @@ pub enum Action {
     Count(OutboxId),
     Adopt(OutboxId),
     Disown(OutboxId),
+    /// A one-off run has found it empty.
+    Finish(OutboxId),
 }
 
 impl Action {
     pub fn outbox(&self) -> OutboxId {
-        let (Self::Glance(id) | Self::Wake(id) | Self::Rest(id) | Self::Count(id) | Self::Adopt(id) | Self::Disown(id)) =
-            self;
+        let (Self::Glance(id)
+        | Self::Wake(id)
+        | Self::Rest(id)
+        | Self::Count(id)
+        | Self::Adopt(id)
+        | Self::Disown(id)
+        | Self::Finish(id)) = self;
         *id
     }
 }
@@ -178,20 +186,26 @@ impl Rota {
         self.entries.get(&id).is_some_and(|entry| matches!(entry.state, State::Glancing { .. }))
     }
 
-    /// `None` if that failed.
-    pub fn glanced(&mut self, now: Micros, id: OutboxId, seen: Option<Seen>) {
+    /// `None` if that failed. Otherwise also whether it can rest, which takes counters that can be read, and no links of its own.
+    pub fn glanced(&mut self, now: Micros, id: OutboxId, seen: Option<(Seen, bool)>) {
         let Some(entry) = self.entries.get_mut(&id) else { return };
         let State::Glancing { is_stirred } = entry.state else { return };
-        let failures = entry.failures + 1;
-        (entry.is_open, entry.can_rest) = (seen.is_some(), !matches!(seen, Some(Seen::CannotRest)));
+        let (failures, was_open) = (entry.failures + 1, entry.is_open);
+        (entry.is_open, entry.can_rest) = (seen.is_some(), seen.is_none_or(|(_, can_rest)| can_rest));
         let usual = now + entry.traits.glance_interval;
         let random = &mut fastrand::Rng::with_seed(id);
         let state = match seen {
             None => State::Resting {
                 glance_at: now + RECONNECT.after(failures, random) + RETRY_COST * self.failing as Micros,
             },
-            Some(Seen::Nothing) => State::Resting { glance_at: if is_stirred { Micros::MIN } else { usual } },
-            Some(Seen::Work | Seen::CannotRest) => State::Waiting(Queue::Fresh),
+            Some((Seen::Nothing, _)) if self.until_empty => {
+                self.actions.push_back(Action::Finish(id));
+                State::Resting { glance_at: Micros::MAX }
+            }
+            Some((Seen::Nothing, true)) => State::Resting { glance_at: if is_stirred { Micros::MIN } else { usual } },
+            // After an outage most have one, and each would be woken only to be sent to the back.
+            Some((Seen::Backlog, true)) if !was_open => State::Waiting(Queue::Backlog),
+            Some(_) => State::Waiting(Queue::Fresh),
         };
         self.enter(id, State::Elsewhere);
         self.set_failures(id, if seen.is_some() { 0 } else { failures });

@@ -13,6 +13,7 @@ struct Tenant {
     is_awake: bool,
     is_broken: bool,
     waiting_since: Micros,
+    wakings: usize,
 }
 
 struct World {
@@ -53,7 +54,8 @@ impl World {
         self.now += STEP;
         for id in self.glances.drain(..) {
             let Tenant { rows, is_broken, .. } = self.tenants[id as usize];
-            self.rota.glanced(self.now, id, (!is_broken).then_some(if rows > 0 { Seen::Work } else { Seen::Nothing }));
+            let seen = [Seen::Nothing, Seen::Work, Seen::Backlog][usize::from(rows > 0) + usize::from(rows > PACE)];
+            self.rota.glanced(self.now, id, (!is_broken).then_some((seen, true)));
         }
         let busy = self.tenants.iter().filter(|tenant| tenant.is_awake && tenant.rows > 0).count();
         for (id, tenant) in self.tenants.iter_mut().enumerate().filter(|(_, tenant)| tenant.is_awake) {
@@ -72,12 +74,15 @@ impl World {
             self.actions += 1;
             match action {
                 Action::Glance(id) => self.glances.push(id),
-                Action::Wake(_) => assert!(!std::mem::replace(&mut tenant.is_awake, true)),
+                Action::Wake(_) => {
+                    assert!(!std::mem::replace(&mut tenant.is_awake, true));
+                    tenant.wakings += 1;
+                }
                 Action::Rest(id) => {
                     assert!(std::mem::take(&mut tenant.is_awake));
                     self.rota.rests_until(id, if tenant.rows > 0 { self.now } else { Micros::MAX });
                 }
-                Action::Count(_) | Action::Adopt(_) | Action::Disown(_) => {}
+                Action::Count(_) | Action::Adopt(_) | Action::Disown(_) | Action::Finish(_) => {}
             }
         }
         assert!(self.tenants.iter().filter(|tenant| tenant.is_awake).count() <= MAX_AWAKE);
@@ -122,6 +127,13 @@ fn backlogs_take_turns_and_a_quiet_outbox_goes_ahead_of_them() {
         let longest_wait = world.tenants[1..].iter().map(|tenant| world.now - tenant.waiting_since).max();
         assert!(longest_wait < Some(11 * TURN), "{longest_wait:?}");
     }
+}
+
+#[test]
+fn backlogs_that_are_there_at_the_start_are_woken_once_each() {
+    let mut world = World::of(vec![Tenant { rows: 1500, ..Tenant::default() }; 100]);
+    world.run_for(15 * SECOND);
+    assert!(world.tenants.iter().all(|tenant| (tenant.rows, tenant.wakings) == (0, 1)));
 }
 
 #[test]

@@ -16,11 +16,13 @@ use super::{
 use crate::{
     outbox::{LEASE, share::Replica},
     pattern::Pattern,
-    rota::Member,
+    rota::{Member, Seen},
 };
 
 /// Each is locked while it is read, and the server's room for locks is the producers' too.
 const COUNTERS_AT_ONCE: usize = 500;
+
+const BACKLOG_ROWS: i64 = 32;
 
 /// An object's number in the catalogs.
 pub type Oid = i64;
@@ -38,7 +40,7 @@ pub struct Schema {
 pub struct Glance {
     /// The sequences of its positions and of its news, unless the role may not read them.
     pub counters: Option<[Oid; 2]>,
-    pub has_work: bool,
+    pub seen: Seen,
 }
 
 impl Session {
@@ -123,18 +125,19 @@ impl Session {
 }
 
 impl Store {
-    /// Work is any unpublished row, a replay, a pause to report, or a row to prune.
     pub async fn glance(&mut self) -> Result<Glance> {
-        const GLANCE: &str = "SELECT to_regclass({id_source})::oid::int8, CASE WHEN has_sequence_privilege($1::text, 'SELECT, USAGE') THEN to_regclass($1::text)::oid::int8 END,
-            (SELECT true FROM {table} t WHERE {pending} ORDER BY {position} LIMIT 1)
-            OR (SELECT true FROM {schema}.replays WHERE ended_at IS NULL LIMIT 1) OR (SELECT true FROM {schema}.pauses LIMIT 1)
-            OR (SELECT {published_at} < now() - $2::float8 * interval '1 second' FROM {table} t WHERE $2::float8 IS NOT NULL ORDER BY {position} LIMIT 1)";
-        let statement = Statement::new(Sql::new(&self.settings, &self.shape, Care::Fast).render(GLANCE, &[]));
+        let sql = Sql::new(&self.settings, &self.shape, Care::Fast).render(include_str!("glance.sql"), &[]);
         let (news, keep) = (self.news_sequence(), self.settings.retention.map(|keep| keep.as_secs_f64()));
-        let rows = self.session.query_on_indexes(&statement, &[news, keep.into()]).await?;
+        let rows =
+            self.session.query_on_indexes(&Statement::new(sql), &[news, keep.into(), BACKLOG_ROWS.into()]).await?;
         let mut fields = Fields::of_first(&rows)?;
         let counters = fields.take::<Option<Oid>>()?.zip(fields.take()?).filter(|_| self.shape.may_read_sequence);
-        Ok(Glance { counters: counters.map(Into::into), has_work: fields.take::<Option<bool>>()? == Some(true) })
+        let seen = match (fields.take()?, fields.take()?) {
+            (0, false) => Seen::Nothing,
+            (BACKLOG_ROWS, _) => Seen::Backlog,
+            _ => Seen::Work,
+        };
+        Ok(Glance { counters: counters.map(Into::into), seen })
     }
 
     /// For commands: those that have a lease or stand by for one or, while the outbox rests, those that watch it.

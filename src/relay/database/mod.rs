@@ -280,18 +280,9 @@ impl Database {
             None => _ = brief.counters.remove(&id),
         });
         if settings.is_one_of_many {
-            reporter.opened(glance.has_work);
+            reporter.opened(glance.seen != Seen::Nothing);
         }
-        let seen = match glance.has_work {
-            false if options.until_empty => {
-                self.remove(id);
-                return Ok(());
-            }
-            _ if !served.can_rest() => Seen::CannotRest,
-            true => Seen::Work,
-            false => Seen::Nothing,
-        };
-        self.rota.glanced(now, id, Some(seen));
+        self.rota.glanced(now, id, Some((glance.seen, served.can_rest())));
         Ok(())
     }
 
@@ -334,6 +325,7 @@ impl Database {
                 }
             }
             Action::Count(_) => served.count(),
+            Action::Finish(_) => _ = self.remove(id),
             Action::Adopt(_) => served.set_duty(Duty::Resting),
             Action::Disown(_) => {
                 served.set_duty(Duty::Elsewhere);

@@ -13,7 +13,7 @@ use crate::{
     config::Settings,
     outbox::{Call, Event, Read, ReplayStep, Sweep, Write, share::Report, streams::Step},
     postgres::{Address, Glance, Pool, Session, Shape, Store},
-    rota::OutboxId,
+    rota::{OutboxId, Seen},
     telemetry::{Job, ReplicaReport, Reporter},
 };
 
@@ -113,7 +113,7 @@ impl Desk {
         }
         match self.settings.is_one_of_many {
             true => self.ask(Kind::Glance, async |store| store.glance().await).await,
-            false => Ok(Glance { counters: None, has_work: true }),
+            false => Ok(Glance { counters: None, seen: Seen::Work }),
         }
     }
 
@@ -200,7 +200,7 @@ impl Desk {
             Kind::Sweep | Kind::Chore => &self.pools.chores,
             _ => &self.pools.rows,
         };
-        pool.lend(self.id, async |session| {
+        pool.lend((self.id, kind == Kind::Write), async |session| {
             let started = Instant::now();
             let result = work(session).await;
             self.set_suspect(kind, result.is_err() || (kind != Kind::Glance && started.elapsed() > SLOW));

@@ -24,7 +24,7 @@ const ONE_SHOT_SURVEY_INTERVAL: Duration = Duration::from_millis(200);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(30);
 /// One of many outboxes is tidied and pruned, and glanced at while it rests, this many times less often.
 pub const RARER: u32 = 10;
-/// The rows that woke it go first.
+/// The rows that woke it go before its count. Tidying and pruning wait for a sweep interval.
 const PAUSE_AFTER_WAKING: Duration = Duration::from_secs(1);
 const LONGEST_SHARED_REST: Duration = Duration::from_millis(100);
 
@@ -57,7 +57,7 @@ impl Housekeeping {
                 reporter.surveyed(None);
                 reporter.working(Job::Counting);
             }
-            let Some(calls) = self.is_called(answered, is_ours).await else { return };
+            let Some(calls) = self.is_called(answered, is_ours, PAUSE_AFTER_WAKING).await else { return };
             Box::pin(self.desk.save_refusals(Kind::Chore)).await;
             let (survey, took) = self.step(async |store| store.survey(CHEAPLY_COUNTED_ROWS).await).await;
             let survey = reporter.report(Job::Counting, survey);
@@ -71,7 +71,8 @@ impl Housekeeping {
 
     async fn keep_tidying(&self) {
         let mut answered = None;
-        while let Some(calls) = self.is_called(answered, has_first_slot).await {
+        while let Some(calls) = self.is_called(answered, has_first_slot, self.desk.settings.relay.sweep_interval).await
+        {
             answered = self.desk.reporter.report(Job::Checking, Box::pin(self.tidy()).await).map(|()| calls);
             sleep(self.desk.settings.relay.sweep_interval * self.rarity(answered)).await;
         }
@@ -102,7 +103,8 @@ impl Housekeeping {
     async fn keep_pruning(&self) {
         let (Some(keep), mut answered) = (self.desk.settings.retention, None) else { return };
         let reporter = &self.desk.reporter;
-        while let Some(calls) = self.is_called(answered, has_first_slot).await {
+        while let Some(calls) = self.is_called(answered, has_first_slot, self.desk.settings.relay.sweep_interval).await
+        {
             let is_ours = || has_first_slot(self.charge.borrow().slots);
             let page = async |after| self.step(async |store| store.prune(after, keep).await).await;
             let pause = reporter.report(Job::Pruning, prune(&reporter.telemetry.metrics.pruned, is_ours, page).await);
@@ -113,12 +115,17 @@ impl Housekeeping {
     }
 
     /// Waits until a chore is due that was last done for the call `answered`. `None` once the outbox is gone.
-    async fn is_called(&self, answered: Option<u64>, is_ours: impl Fn(Slots) -> bool) -> Option<u64> {
+    async fn is_called(
+        &self,
+        answered: Option<u64>,
+        is_ours: impl Fn(Slots) -> bool,
+        after_waking: Duration,
+    ) -> Option<u64> {
         let is_due = |charge: &Charge| is_ours(charge.slots) && (charge.is_awake || Some(charge.calls) != answered);
         let (mut charge, was_due) = (self.charge.clone(), is_due(&self.charge.borrow()));
         let calls = charge.wait_for(is_due).await.ok()?.calls;
         if !was_due && self.is_shared() {
-            sleep(PAUSE_AFTER_WAKING).await;
+            sleep(after_waking).await;
         }
         Some(calls)
     }
