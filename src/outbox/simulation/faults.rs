@@ -201,11 +201,12 @@ impl World {
     /// Each row that is replayed counts as a new message.
     pub(super) fn start_replay(&mut self) {
         let replay = self.now;
-        self.table.unflushed.clear();
+        // A mark makes a new version of its row.
+        let version = self.table.new_xid() as u32;
         for (&id, row) in self.table.rows.iter().rev().filter(|(_, row)| row.is_published).take(40) {
             self.serials += 1;
             let (serial, content) = (self.serials, self.serials);
-            let again = Stored { serial, content, replay: Some(replay), available_at: 0, ..row.clone() };
+            let again = Stored { serial, content, version, replay: Some(replay), available_at: 0, ..row.clone() };
             self.promises.contents.insert(content, again.clone());
             self.table.replay_rows.insert((replay, id), again);
         }
