@@ -212,3 +212,10 @@ fn the_manuals_settings_for_several_brokers_and_outboxes_mean_what_it_says() {
     assert_eq!((eu.label(), &*eu.database.target().unwrap().hosts[0].name), ("eu", "eu"));
     assert_eq!(load(pattern, &[]).unwrap().of_schema("outbox_acme").unwrap().label(), "outbox_acme");
 }
+
+#[test]
+fn more_outboxes_with_streams_than_a_stream_remembers_are_refused() {
+    let named = |count| (0..count).map(|n| format!("[outboxes.o{n}]\ndatabase.schema = 'o{n}'\n")).collect::<String>();
+    assert!(load(named(100), &[("OUTBOX__STREAMS__NAMES", "events")]).is_ok());
+    assert!(load(named(101), &[("OUTBOX__STREAMS__NAMES", "events")]).err().unwrap().contains("at most 100 outboxes"));
+}

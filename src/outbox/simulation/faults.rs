@@ -243,7 +243,9 @@ impl World {
     fn reuse_ids(&mut self) {
         if self.table.open.is_empty() {
             std::mem::take(&mut self.table.rows).values().for_each(|row| self.promises.deleted(self.now, row));
-            let is_truncated = self.random.bool() || self.now < self.ids_reused_at + 20 * SECOND;
+            // A sequence that catches up again between two reads leaves no sign.
+            let may_go_unseen = self.scenario.has_outages || self.now < self.ids_reused_at + 20 * SECOND;
+            let is_truncated = self.random.bool() || may_go_unseen;
             (self.table.last_id, self.ids_reused_at) = (0, self.now);
             self.table.unflushed.clear();
             self.table.files += i64::from(is_truncated);
