@@ -173,10 +173,14 @@ async fn fresh_queue(world: &World, kind: &str) {
     world.bind("inbox", "events", "ok").await;
 }
 
-/// The CPU time of the backends that serve relays.
-async fn postgres_cpu_seconds(world: &World) -> f64 {
+/// The CPU time of each backend that serves a relay, by its process id.
+async fn backends_cpu_seconds(world: &World) -> std::collections::HashMap<String, f64> {
     let pids = world.texts("SELECT pid FROM pg_stat_activity WHERE application_name = 'outbox-relay'").await;
-    pids.iter().map(|pid| support::cpu_seconds(pid.parse().unwrap())).sum()
+    pids.into_iter().map(|pid| (pid.clone(), support::cpu_seconds(pid.parse().unwrap()))).collect()
+}
+
+async fn postgres_cpu_seconds(world: &World) -> f64 {
+    backends_cpu_seconds(world).await.values().sum()
 }
 
 fn median(values: impl IntoIterator<Item = f64>) -> f64 {

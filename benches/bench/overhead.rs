@@ -6,8 +6,9 @@ use nix::sys::signal::Signal;
 use tokio::time::sleep;
 
 use crate::{
+    backends_cpu_seconds,
     drain::{self, Hindrance, Work},
-    fresh_world, median, postgres_cpu_seconds, rounds,
+    fresh_world, median, rounds,
     support::{Process, World, cpu_seconds},
 };
 
@@ -28,10 +29,12 @@ pub async fn idle() {
 pub async fn percent_of_a_core(world: &World, relay: &Process) -> [f64; 2] {
     const SECONDS: u64 = 30;
     sleep(Duration::from_secs(6)).await;
-    let before = [cpu_seconds(relay.pid()), postgres_cpu_seconds(world).await];
+    let (own, backends) = (cpu_seconds(relay.pid()), backends_cpu_seconds(world).await);
     sleep(Duration::from_secs(SECONDS)).await;
-    let after = [cpu_seconds(relay.pid()), postgres_cpu_seconds(world).await];
-    [0, 1].map(|figure| (after[figure] - before[figure]) / SECONDS as f64 * 100.0)
+    // A connection that has no work is closed, and takes its count with it.
+    let since = |(pid, seconds): (String, f64)| seconds - backends.get(&pid).unwrap_or(&0.0);
+    let spent = [cpu_seconds(relay.pid()) - own, backends_cpu_seconds(world).await.into_iter().map(since).sum()];
+    spent.map(|seconds| seconds / SECONDS as f64 * 100.0)
 }
 
 pub async fn large_table() {
