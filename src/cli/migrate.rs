@@ -7,10 +7,10 @@ use super::{
     output::{self, Format, print},
 };
 use crate::{
-    config::{Needs, Settings},
+    config::{Needs, Settings, is_plain_name},
     postgres::{
         Grantee, Migrated, OptionalIndex, Session, Shape, Step, Store, Tour, apply_step, installed_version, migrate,
-        migration_script, missing_steps,
+        migration_script, missing_steps, renaming_script,
     },
 };
 
@@ -22,6 +22,10 @@ pub struct Arguments {
     /// Print only the steps after this schema version, and make no connection
     #[arg(long, value_name = "VERSION", requires = "print")]
     from: Option<usize>,
+    /// Print only what a schema needs after it was renamed, and make no connection
+    #[arg(long, value_name = "SCHEMA", requires = "print", value_parser = schema_name,
+          conflicts_with_all = ["from", "grants", "index", "drop_index"])]
+    renamed_from: Option<String>,
     /// Also add what an adopted table lacks: the position column, the indexes, the wake-up trigger
     #[arg(long, conflicts_with = "print")]
     alter_table: bool,
@@ -42,7 +46,14 @@ impl Arguments {
     }
 }
 
+fn schema_name(text: &str) -> Result<String, &'static str> {
+    is_plain_name(text).then(|| text.to_owned()).ok_or("expected up to 63 letters, digits, _ and -")
+}
+
 pub async fn execute(outboxes: &Outboxes, arguments: Arguments) -> Result<()> {
+    if let Some(old) = &arguments.renamed_from {
+        return print(renaming_script(outboxes.just_one("--renamed-from is for one schema")?, old));
+    }
     if !arguments.print || outboxes.only().is_some() {
         let take_steps = async |tour: &mut Tour, settings: &Arc<Settings>| match arguments.print {
             true => one(&mut Session::new(&settings.database), settings, &arguments).await,

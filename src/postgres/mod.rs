@@ -19,7 +19,7 @@ pub use self::{
     admin::{
         checks::{Health, health},
         grants::Grantee,
-        migrate::{Migrated, SchemaError, installed_version, migrate, migration_script},
+        migrate::{Migrated, SchemaError, installed_version, migrate, migration_script, renaming_script},
         rows::{
             bodies::Bodies,
             failed::{Correction, FailedFilter, RowReport},

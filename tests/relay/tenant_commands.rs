@@ -105,26 +105,29 @@ async fn the_granted_role_serves_every_tenant() {
 }
 
 #[tokio::test]
-async fn a_renamed_schema_is_refused_until_migrate_has_its_functions_follow() {
+async fn a_renamed_schema_is_refused_until_its_functions_have_followed() {
     let world = World::with_tenants(1).await;
+    let stale = "SELECT count(*) FROM (SELECT prosrc FROM pg_proc UNION ALL SELECT pg_get_triggerdef(oid) FROM pg_trigger) t WHERE prosrc ~ 'outbox_0'";
     world.insert_in(0, "'ok'", 1, 1, 0).await;
-    // A new tenant takes the old name, so that the old functions would work, on its tables.
+    world.sql(r#"CREATE FUNCTION outbox_0.theirs() RETURNS text LANGUAGE sql AS $$ SELECT '"outbox_0".x' $$"#).await;
     world.sql("ALTER SCHEMA outbox_0 RENAME TO outbox_1").await;
-    world.add_tenants(0..1).await;
     world.run("status --outbox outbox_1").await.failed_with(1, "was renamed, and its functions still use outbox_0");
     world
-        .run("status --outbox outbox_2")
+        .run("status --outbox outbox_0")
         .await
-        .failed_with(1, "or make it with `outbox-relay migrate --outbox outbox_2`");
+        .failed_with(1, "or make it with `outbox-relay migrate --outbox outbox_0`");
+    world.run("migrate --outbox outbox_0").await.failed_with(1, "the schema outbox_1 once had the name outbox_0");
 
     assert!(
         world.run("migrate --outbox outbox_*").await.succeeded().stdout.contains("== outbox_1\ndone: the functions")
     );
-    let stale =
-        "SELECT count(*) FROM pg_proc WHERE pronamespace = 'outbox_1'::regnamespace AND prosrc ~ 'outbox_0(?!'', 2)'";
-    assert_eq!(world.number(stale).await, 0);
-    world.sql("DROP SCHEMA outbox_0 CASCADE").await;
+    assert_eq!(world.number(stale).await, 1, "only the function that is not the relay's");
     world.insert_in(1, "'ok'", 2, 2, 0).await;
+
+    let script = world.run("migrate --outbox outbox_2 --print --renamed-from outbox_1").await.succeeded().stdout;
+    world.sql(&format!("ALTER SCHEMA outbox_1 RENAME TO outbox_2; {script}")).await;
+    world.run("migrate --outbox outbox_1").await.succeeded();
+    world.insert_in(2, "'ok'", 3, 3, 0).await;
     world.relay_all().await.succeeded();
-    assert_eq!(world.received().await, [1, 2]);
+    assert_eq!(world.received().await, [1, 2, 3]);
 }

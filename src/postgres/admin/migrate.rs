@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use crate::{
     config::{Settings, is_plain_name},
@@ -96,6 +96,14 @@ pub fn migration_script(settings: &Settings, from: usize) -> String {
     script
 }
 
+/// The SQL that a schema needs after it was renamed. `old` is a plain name.
+pub fn renaming_script(settings: &Settings, old: &str) -> String {
+    let mentions = MIGRATIONS.iter().flat_map(|migration| migration.split("CREATE FUNCTION {schema}.").skip(1));
+    let functions = Literal::words(mentions.filter_map(|rest| rest.split('(').next())).0;
+    let holes = [("old", old), ("new", &settings.database.schema), ("functions", &functions)];
+    fill(include_str!("sql/rename.sql"), |hole| holes.iter().find(|(name, _)| *name == hole).map(|(_, sql)| *sql))
+}
+
 pub struct Migrated {
     pub before: usize,
     pub after: usize,
@@ -132,9 +140,10 @@ async fn migrate_locked(session: &mut Session, settings: &Settings) -> Result<Mi
         session.script(&format!("CREATE SCHEMA \"{schema}\"")).await?;
     }
     if let Some(old) = &before.former_name {
-        session
-            .script(&fill(include_str!("sql/rename.sql"), |hole| Some(if hole == "old" { old } else { schema })))
-            .await?;
+        session.script(&renaming_script(settings, old)).await?;
+    }
+    if before.version == 0 {
+        ensure_name_is_free(session, schema).await?;
     }
     if before.version < MIGRATIONS.len() {
         session.script(&steps_after(before.version, settings)).await?;
@@ -157,6 +166,17 @@ async fn migrate_locked(session: &mut Session, settings: &Settings) -> Result<Mi
         after: before.version.max(MIGRATIONS.len()),
         was_renamed: before.former_name.is_some(),
     })
+}
+
+/// The functions of a schema that once had this name would act on the new one's rows.
+async fn ensure_name_is_free(session: &mut Session, schema: &str) -> Result<()> {
+    const USERS: &str = "SELECT pronamespace::regnamespace::text FROM pg_proc WHERE proname = 'heartbeat' AND strpos(prosrc, $1::text) > 0";
+    let users = session.query(&Statement::plain(USERS), &[format!("\"{schema}\".replicas").as_str().into()]).await?;
+    let Some(row) = users.first() else { return Ok(()) };
+    let other: &str = Fields::of(row).take()?;
+    bail!(
+        "the schema {other} once had the name {schema}, and its functions still use it; run `outbox-relay migrate` on that one first"
+    )
 }
 
 fn steps_after(version: usize, settings: &Settings) -> String {
