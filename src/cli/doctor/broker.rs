@@ -11,7 +11,6 @@ use crate::{
 
 pub async fn check_broker(findings: &mut Findings, settings: &Settings, id: BrokerId, addressed: &Addressed) {
     let broker = &settings.brokers[id];
-    let named = if settings.brokers.len() > 1 { format!("{}: ", broker.name) } else { String::new() };
     let cure = format!("check {}.url, and that the node is up and has this user and vhost", broker.endpoint.section);
     let exchanges: Vec<_> = addressed.exchanges.iter().filter(|name| settings.broker_of(name) == id).cloned().collect();
     let nodes = BrokerNode::all(&broker.endpoint).unwrap_or_default();
@@ -21,7 +20,7 @@ pub async fn check_broker(findings: &mut Findings, settings: &Settings, id: Brok
         if let Some(connection) = findings.passed("broker", opened, &cure) {
             findings.ok(
                 "broker",
-                format!("{named}{}, {} TLS", connection.address, if node.uses_tls { "with" } else { "without" }),
+                format!("{}, {} TLS", connection.address, if node.uses_tls { "with" } else { "without" }),
             );
             connections.push(connection);
         }
@@ -38,9 +37,9 @@ pub async fn check_broker(findings: &mut Findings, settings: &Settings, id: Brok
             connection.alarm().await
         };
         match timeout(broker.timeout, checks).await {
-            Ok(Ok(None)) => findings.ok("alarms", format!("{named}the broker is not blocking publishers")),
+            Ok(Ok(None)) => findings.ok("alarms", "the broker is not blocking publishers"),
             Ok(Ok(Some(reason))) => {
-                let finding = format!("{named}the broker is blocking publishers: {reason}");
+                let finding = format!("the broker is blocking publishers: {reason}");
                 findings.add(
                     Level::Fault,
                     "alarms",
@@ -49,9 +48,7 @@ pub async fn check_broker(findings: &mut Findings, settings: &Settings, id: Brok
                 );
             }
             Ok(Err(error)) => drop(findings.passed::<()>("alarms", Err(error), "check the broker's log")),
-            Err(_) => {
-                findings.add(Level::Fault, "broker", format!("{named}it stopped answering"), "check the broker's log")
-            }
+            Err(_) => findings.add(Level::Fault, "broker", "it stopped answering", "check the broker's log"),
         }
     }
     for connection in connections {

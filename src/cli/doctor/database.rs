@@ -10,7 +10,7 @@ use crate::{
 };
 
 const OLD_TRANSACTION_SECONDS: f64 = 600.0;
-const SCHEMA_CURE: &str = "run `outbox-relay migrate`, or correct the setting that is named";
+const SCHEMA_CURE: &str = "run `outbox-relay migrate` as that says, or correct the setting that is named";
 const BLOAT_TUPLES: i64 = 500_000;
 
 /// What the rows are addressed to.

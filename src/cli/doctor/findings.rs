@@ -76,13 +76,13 @@ impl Findings {
         }
     }
 
-    /// Takes in those of a server, and says whose it is if there are several.
-    pub fn add_server(&mut self, outbox: Option<&str>, Self(own): Self) {
-        let named = |new: Finding| match outbox {
-            Some(outbox) => Finding { finding: format!("as {outbox} reaches it: {}", new.finding), ..new },
-            None => new,
-        };
-        self.0.extend(own.into_iter().map(named));
+    /// If there are several servers, this says whose the findings of `check` are.
+    pub async fn of_server(&mut self, name: Option<String>, check: impl AsyncFnOnce(&mut Self)) {
+        let before = self.0.len();
+        check(self).await;
+        if let Some(name) = name {
+            self.0[before..].iter_mut().for_each(|new| new.finding = format!("{name}: {}", new.finding));
+        }
     }
 
     pub fn put_worst_first(&mut self) {

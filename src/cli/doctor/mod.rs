@@ -71,9 +71,8 @@ async fn check_many(findings: &mut Findings, outboxes: &Outboxes, definitions: O
         let mut own = Findings::default();
         let Some(addressed) = check_database(&mut own, tour, settings, definitions).await else { return Ok(own) };
         if last.replace(settings.clone()).is_none_or(|last| !last.database.is_reached_like(&settings.database)) {
-            let mut of_server = Findings::default();
-            check_wakeups(&mut of_server, settings, None).await;
-            findings.add_server(has_many_databases.then_some(&settings.name), of_server);
+            let name = has_many_databases.then(|| format!("as {} reaches it", settings.name));
+            findings.of_server(name, async |findings| check_wakeups(findings, settings, None).await).await;
         }
         for (_, all) in by_brokers.iter_mut().filter(|(known, _)| has_same_brokers(known, settings)) {
             all.exchanges.extend(addressed.exchanges.iter().cloned());
@@ -91,9 +90,8 @@ async fn check_many(findings: &mut Findings, outboxes: &Outboxes, definitions: O
         findings.merge(&name, own.unwrap_or(failed));
     }
     for (settings, addressed) in &by_brokers {
-        let mut of_server = Findings::default();
-        check_brokers(&mut of_server, settings, addressed).await;
-        findings.add_server((by_brokers.len() > 1).then_some(&settings.name), of_server);
+        let name = (by_brokers.len() > 1).then(|| format!("as {} reaches it", settings.name));
+        findings.of_server(name, async |findings| check_brokers(findings, settings, addressed).await).await;
     }
     findings.put_worst_first();
 }
@@ -109,7 +107,10 @@ fn has_same_brokers(one: &Settings, other: &Settings) -> bool {
 
 async fn check_brokers(findings: &mut Findings, settings: &Settings, addressed: &Addressed) {
     for broker in 0..if settings.acts_on_inbox { 1 } else { settings.brokers.len() } {
-        broker::check_broker(findings, settings, broker, addressed).await;
+        let name = (settings.brokers.len() > 1).then(|| settings.brokers[broker].name.clone());
+        findings
+            .of_server(name, async |findings| broker::check_broker(findings, settings, broker, addressed).await)
+            .await;
     }
     if !settings.acts_on_inbox {
         streams::check_listed(findings, settings).await;

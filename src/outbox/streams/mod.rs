@@ -18,6 +18,8 @@ mod writer;
 
 use std::collections::VecDeque;
 
+use xxhash_rust::xxh3::xxh3_64;
+
 pub use self::request::{
     Answer, Batch, Closed, DialId, Doubt, Encoder, Layout, Messages, News, Number, Numbered, Opened, Order, Step,
 };
@@ -30,6 +32,7 @@ use super::{
     },
     settler::Progress,
     sink::{Manner, Offer, Sink},
+    window::BrokerSet,
 };
 use crate::{
     backoff::RECONNECT,
@@ -38,9 +41,6 @@ use crate::{
 
 /// What RabbitMQ's Rust and Node clients hash a key with, to pick a super stream's partition.
 const PARTITION_SEED: u32 = 104_729;
-
-/// In a `Reach`, the listed streams come after every broker.
-const FIRST_IN_REACH: usize = 64;
 
 pub enum Effect {
     Settled(RowId, Outcome),
@@ -76,6 +76,11 @@ struct Listed {
 impl Listed {
     fn is_failing(&self) -> bool {
         (self.layout.is_none() && self.failed_looks > 0) || self.targets.iter().any(Target::is_failing)
+    }
+
+    /// Above every broker's, and the same in each replica whatever the order of its list.
+    fn id_in_reach(&self) -> usize {
+        BrokerSet::BITS as usize + (xxh3_64(self.name.as_bytes()) >> 33) as usize
     }
 
     fn is_out_of_reach(&self, is_owner: bool) -> bool {
@@ -234,13 +239,15 @@ impl Streams {
 
     /// A replica shows that it reaches a stream only while another says that it does not.
     pub fn compare_with<'a>(&mut self, others: impl Iterator<Item = &'a Replica> + Clone) {
-        for (id, listed) in (FIRST_IN_REACH..).zip(&mut self.listed) {
+        for listed in &mut self.listed {
+            let id = listed.id_in_reach();
             listed.sight.set_lost_elsewhere(others.clone().any(|other| other.report.reach.lost.contains(&id)));
         }
     }
 
     pub fn add_reach(&self, now: Micros, reach: &mut Reach) {
-        for (id, listed) in (FIRST_IN_REACH..).zip(&self.listed) {
+        for listed in &self.listed {
+            let id = listed.id_in_reach();
             reach.steady.extend(listed.sight.is_steady(now).then_some(id));
             reach
                 .lost
