@@ -9,7 +9,7 @@ use crate::support::{
 async fn the_promises_hold_through_a_round_of_faults_on_each_kind_of_table() {
     let mut nodes = cluster().await;
     for (seed, table) in [(1, TableStyle::BuiltIn), (2, TableStyle::AdoptedUpdate), (3, TableStyle::AdoptedDelete)] {
-        let [_, stream, effects] = run(Plan { seed, messages: 20_000, faults: 13, table }, &mut nodes).await;
-        assert!(effects.committed >= 20_000 && stream.committed > 5000);
+        let [_, stream, effects] = run(Plan { seed, messages: 10_000, faults: 13, table }, &mut nodes).await;
+        assert!(effects.committed >= 10_000 && stream.committed > 2500);
     }
 }

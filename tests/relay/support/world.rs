@@ -37,7 +37,14 @@ pub struct Connects {
 impl World {
     /// Migrated, with the topic exchange `events` whose keys `ok.#` reach the quorum queue `inbox`.
     pub async fn new() -> Self {
-        Self::bare().await.furnished().await
+        // Copying a database is cheaper than migrating one.
+        static MIGRATED: tokio::sync::OnceCell<String> = tokio::sync::OnceCell::const_new();
+        let migrate = async || {
+            let world = Self::bare().await;
+            world.command(&["migrate"]).await.succeeded();
+            world.name
+        };
+        Self::copy_of(MIGRATED.get_or_init(migrate).await, &variable("DATABASE_URL"), None).await.with_queue().await
     }
 
     /// Also with the stream `stream`, which is listed.
@@ -58,9 +65,16 @@ impl World {
 
     /// On this Postgres, and in this vhost or else a new one on the shared broker.
     pub async fn on(postgres_url: &str, amqp_url: Option<&str>) -> Self {
+        Self::copy_of("template1", postgres_url, amqp_url).await
+    }
+
+    async fn copy_of(template: &str, postgres_url: &str, amqp_url: Option<&str>) -> Self {
         let name = format!("test_{:x}", fastrand::u64(..));
         let mut admin = PgConnection::connect(postgres_url).await.unwrap();
-        sqlx::raw_sql(AssertSqlSafe(format!("CREATE DATABASE {name}"))).execute(&mut admin).await.unwrap();
+        sqlx::raw_sql(AssertSqlSafe(format!("CREATE DATABASE {name} TEMPLATE {template}")))
+            .execute(&mut admin)
+            .await
+            .unwrap();
         let database_url = format!("{}/{name}", postgres_url.strip_suffix("/postgres").unwrap());
         if amqp_url.is_none() {
             manage(&format!("vhosts/{name}"), json!({})).await;
@@ -83,6 +97,10 @@ impl World {
 
     pub async fn furnished(self) -> Self {
         self.command(&["migrate"]).await.succeeded();
+        self.with_queue().await
+    }
+
+    async fn with_queue(self) -> Self {
         self.exchange("events", false, &[]).await;
         self.queue("inbox", "quorum", &[]).await;
         self.bind("inbox", "events", "ok.#").await;
