@@ -218,15 +218,14 @@ impl Outbox {
 
     pub fn reach(&self, now: Micros) -> Reach {
         let mut reach = self.brokers.reach(now);
-        self.streams.add_reach(now, &mut reach);
+        reach.steady.extend(self.streams.steady(now));
+        reach.lost.extend(self.streams.lost(now));
         reach
     }
 
     /// For long enough that another replica should try.
     pub fn has_lost_a_stream(&self, now: Micros) -> bool {
-        let mut reach = Reach::default();
-        self.streams.add_reach(now, &mut reach);
-        !reach.lost.is_empty()
+        self.streams.lost(now).next().is_some()
     }
 
     pub fn a_stream_is_failing(&self) -> bool {

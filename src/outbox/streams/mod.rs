@@ -26,10 +26,7 @@ pub use self::request::{
 use self::{sight::Sight, target::Target};
 use super::{
     Orders, Policy,
-    lease::{
-        Tenure,
-        share::{Reach, Replica},
-    },
+    lease::{Tenure, share::Replica},
     settler::Progress,
     sink::{Manner, Offer, Sink},
     window::BrokerSet,
@@ -245,14 +242,15 @@ impl Streams {
         }
     }
 
-    pub fn add_reach(&self, now: Micros, reach: &mut Reach) {
-        for listed in &self.listed {
-            let id = listed.id_in_reach();
-            reach.steady.extend(listed.sight.is_steady(now).then_some(id));
-            reach
-                .lost
-                .extend((listed.sight.is_lost(now) && listed.is_out_of_reach(self.tenure.slots != 0)).then_some(id));
-        }
+    /// For a `Reach`, like `lost`.
+    pub fn steady(&self, now: Micros) -> impl Iterator<Item = usize> {
+        self.listed.iter().filter(move |listed| listed.sight.is_steady(now)).map(Listed::id_in_reach)
+    }
+
+    pub fn lost(&self, now: Micros) -> impl Iterator<Item = usize> {
+        let is_lost =
+            move |listed: &&Listed| listed.sight.is_lost(now) && listed.is_out_of_reach(self.tenure.slots != 0);
+        self.listed.iter().filter(is_lost).map(Listed::id_in_reach)
     }
 
     pub fn has_rows_waiting(&self) -> bool {

@@ -36,7 +36,7 @@ struct Seat {
 pub struct Pool {
     deadline: Duration,
     seats: Vec<Seat>,
-    /// When a connection last went without an answer. Those last used before would each have to wait out their deadline too.
+    /// When a connection last went without an answer.
     lost_at: Cell<Option<Instant>>,
 }
 
@@ -50,10 +50,10 @@ impl Pool {
         Self { deadline, seats: (0..size).map(seat).collect(), lost_at: Cell::default() }
     }
 
-    /// Requests are served in the order of their coming.
+    /// Each connection serves its requests in the order of their coming.
     pub async fn lend<T>(&self, user: User, work: impl AsyncFnOnce(&mut Session) -> T) -> T {
         let (seat, mut session) = self.take(user).await;
-        if self.lost_at.get() >= Some(seat.used_at.get()) || seat.users.borrow().len() >= MAX_USERS {
+        if self.is_doubted(seat) || seat.users.borrow().len() >= MAX_USERS {
             session.disconnect();
         }
         if !session.is_connected() {
@@ -70,10 +70,15 @@ impl Pool {
     }
 
     pub fn close_idle(&self) {
-        let is_stale = |used_at: Instant| used_at.elapsed() >= IDLE_LIMIT || self.lost_at.get() >= Some(used_at);
-        for seat in self.seats.iter().filter(|seat| is_stale(seat.used_at.get())) {
+        for seat in self.seats.iter().filter(|seat| seat.used_at.get().elapsed() >= IDLE_LIMIT || self.is_doubted(seat))
+        {
             seat.session.try_lock().iter_mut().for_each(|session| session.disconnect());
         }
+    }
+
+    /// Each that was last used before a loss would have to wait out its deadline too.
+    fn is_doubted(&self, seat: &Seat) -> bool {
+        self.lost_at.get() >= Some(seat.used_at.get())
     }
 
     async fn take(&self, user: User) -> (&Seat, MutexGuard<'_, Session>) {

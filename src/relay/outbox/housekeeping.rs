@@ -24,7 +24,7 @@ const ONE_SHOT_SURVEY_INTERVAL: Duration = Duration::from_millis(200);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(30);
 /// One of many outboxes is tidied and pruned, and glanced at while it rests, this many times less often.
 pub const RARER: u32 = 10;
-/// The rows that woke it go before its count. Tidying and pruning wait for a sweep interval.
+/// The rows that woke it go before its count.
 const PAUSE_AFTER_WAKING: Duration = Duration::from_secs(1);
 const LONGEST_SHARED_REST: Duration = Duration::from_millis(100);
 
@@ -71,8 +71,7 @@ impl Housekeeping {
 
     async fn keep_tidying(&self) {
         let mut answered = None;
-        while let Some(calls) = self.is_called(answered, has_first_slot, self.desk.settings.relay.sweep_interval).await
-        {
+        while let Some(calls) = self.is_called_for_upkeep(answered).await {
             answered = self.desk.reporter.report(Job::Checking, Box::pin(self.tidy()).await).map(|()| calls);
             sleep(self.desk.settings.relay.sweep_interval * self.rarity(answered)).await;
         }
@@ -103,8 +102,7 @@ impl Housekeeping {
     async fn keep_pruning(&self) {
         let (Some(keep), mut answered) = (self.desk.settings.retention, None) else { return };
         let reporter = &self.desk.reporter;
-        while let Some(calls) = self.is_called(answered, has_first_slot, self.desk.settings.relay.sweep_interval).await
-        {
+        while let Some(calls) = self.is_called_for_upkeep(answered).await {
             let is_ours = || has_first_slot(self.charge.borrow().slots);
             let page = async |after| self.step(async |store| store.prune(after, keep).await).await;
             let pause = reporter.report(Job::Pruning, prune(&reporter.telemetry.metrics.pruned, is_ours, page).await);
@@ -112,6 +110,11 @@ impl Housekeeping {
             let interval = (PRUNE_INTERVAL * self.rarity(answered)).min(keep.max(Duration::from_secs(1)));
             sleep(interval.max(pause.unwrap_or_default())).await;
         }
+    }
+
+    /// Tidying and pruning are for the owner of the first slot, and can wait a sweep interval after a waking.
+    async fn is_called_for_upkeep(&self, answered: Option<u64>) -> Option<u64> {
+        self.is_called(answered, has_first_slot, self.desk.settings.relay.sweep_interval).await
     }
 
     /// Waits until a chore is due that was last done for the call `answered`. `None` once the outbox is gone.
